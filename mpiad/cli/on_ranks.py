@@ -84,7 +84,7 @@ def gradient(
                 print(results.json() if args.json else results.text(), file=stream)
                 if table:
                     print(table, file=sys.stderr if args.json else stream)
-            for hint in results.hints(is_saved=args.output is not None):
+            for hint in results.hints(invocation.fixed_integers, is_saved=args.output is not None):
                 print("mpiad:", hint, file=sys.stderr)
             if args.output is not None:
                 results.save(args.output)

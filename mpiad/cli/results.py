@@ -13,7 +13,7 @@ from mpiad.cli import joining
 from mpiad.errors import Error, WrongCall
 from mpiad.scripts import ScriptVariable
 
-_MOST_RANKS_LISTED = 16
+_MOST_RANKS_LISTED, _MOST_INTEGERS_LISTED = 16, 8
 # The archive's comment, where no variable's name can clash with it. Format 1 has none, and joined
 # arrays by guess.
 _FORMAT = b"mpiad grad, format 2"
@@ -86,8 +86,15 @@ class Results:
             _as_json({"value": self._value, "gradients": self._summaries()}), allow_nan=False
         )
 
-    def hints(self, is_saved: bool) -> Iterator[str]:
-        """Advice on arrays that are saved in pieces, and on gradients that are zero."""
+    def hints(self, integers: Sequence[str], is_saved: bool) -> Iterator[str]:
+        """Advice on integers that stayed fixed, arrays saved in pieces, and zero gradients."""
+        if integers:
+            shown = ", ".join(integers[:_MOST_INTEGERS_LISTED])
+            shown += " and more" * (len(integers) > _MOST_INTEGERS_LISTED)
+            yield (
+                f"integers stay fixed: {shown}. If one stands for a real number, write it with a"
+                " point, or name only that part in --wrt."
+            )
         apart = {
             s.variable: s.name
             for s in self._all

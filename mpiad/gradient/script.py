@@ -52,6 +52,7 @@ class ScriptInvocation(Invocation):
         self.variables = variables
         # The top-level variables at the script's end, and those of the result's function at its.
         self.namespace: dict[str, object] = {}
+        self.fixed_integers: list[str] = []  # Those among the variables' parts, by name.
         self._result = result
         self._replicated = replicated
         self._found: set[Reference] = set()  # Those of `replicated` that have a leaf on this rank.
@@ -108,6 +109,7 @@ class ScriptInvocation(Invocation):
         return self.namespace.get(self.result)
 
     def _take_leaves(self, seeder: Seeder) -> None:
+        self.fixed_integers = seeder.fixed
         self.leaves = [leaf.value for leaf in seeder.leaves]
         self.names = [leaf.name for leaf in seeder.leaves]
         self.groups = [leaf.label for leaf in seeder.leaves]

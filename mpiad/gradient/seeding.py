@@ -35,6 +35,7 @@ class Seeder:
     def __init__(self, path: str, recorder: Recorder | None, shifts: Mapping[str, Any]) -> None:
         self.leaves: list[ScriptLeaf] = []
         self.integers: list[str] = []  # The variables that have been made floats.
+        self.fixed: list[str] = []  # The integers that have a name in a variable, and stay fixed.
         self._path = path
         self._recorder = recorder
         self._shifts = shifts
@@ -110,6 +111,8 @@ class Seeder:
             step = Accessor(key, is_attribute=label.startswith("."))
             is_derived = computed and key in computed
             declared = as_declared(container, key, item)
+            if type(declared) is int and isinstance(key, str) and not is_derived:
+                self.fixed.append(f"{name}{step}")
             parts[step] = item if is_derived else self._inside(declared, (*steps, step))
         changed = {step: new for (step, new), old in zip(parts.items(), items) if new is not old}
         if changed and container.sort is Sort.REGISTERED and not isinstance(thing, dict):

@@ -146,6 +146,11 @@ def test_what_a_name_means(totals, source, words, expected):
     assert totals(source, f"--of J {words}") == pytest.approx(expected)
 
 
+def test_integers_that_stay_fixed_are_named(command):
+    status, _, errors = command("grad", MAIN, "--of", "cost", "--wrt", "config")
+    assert status == 0 and "integers stay fixed: config['cells']." in errors
+
+
 TWO = "def f():\n    a = 1.0\n    J = a\ndef g():\n    a = 2.0\n    J = a * a\nf(); g()\n"
 
 
