@@ -23,12 +23,15 @@ class NearbyChecks(NamedTuple):
     epsilon: float
     replicated: list[str]  # The paths of such leaves, as `Nearby` spells them.
 
-    def call(self, names: Sequence[str], returned: int | Sequence[int]) -> str:
-        """The expression that `value_and_grad` returns, given the names of its parameters."""
+    def call(
+        self, names: Sequence[str], returned: int | Sequence[int], comms: Sequence[str]
+    ) -> str:
+        """The call of the sweeps, given the names of the parameters and the communicators."""
         if not (self.has_kinks or self.shortcut):
-            return f"sweeps({', '.join([*names, '*comms'])})"
+            return f"sweeps({', '.join([*names, *comms])})"
         positions = returned if isinstance(returned, int) else tuple(returned)
-        arguments = f"sweeps, [{', '.join(names)}], comms, {positions}, {self.epsilon:.2g}"
+        lists = f"[{', '.join(names)}], [{', '.join(comms)}]"
+        arguments = f"sweeps, {lists}, {positions}, {self.epsilon:.2g}"
         if self.replicated:
             arguments += f", replicated={self.replicated}"
         nearby = f"Nearby({arguments})"

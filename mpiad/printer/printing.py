@@ -137,11 +137,7 @@ def _result(
     Some rank does not have the parameters that are `lacking`, and gets None for their gradients.
     """
     passed = [f"as_dicts({p.name})" if p.has_classes else p.name for p in given]
-    call = (
-        doubts.call(passed, returned)
-        .replace("*comms", ", ".join(comms))
-        .replace(" comms,", f" [{', '.join(comms)}],")
-    )
+    call = doubts.call(passed, returned, comms)
     if any(parameter.is_summed for parameter in given):
         bars = parameters.usable([f"{parameter.name}_bar" for parameter in given])
         shares = [f"{bar} or 0.0" if p.name in lacking else bar for p, bar in zip(given, bars)]

@@ -28,7 +28,6 @@ _RESERVED = {
     "constants",
     "sweeps",
     "value_and_grad",
-    "comms",
     "runpy",
     "contextlib",
     "SUPPORT",
