@@ -35,6 +35,7 @@ add_library(mpiad_native MODULE
   native/requests.cc
   native/runtime.cc
   native/scalars.cc
+  native/scatter.cc
   native/staging.cc
   native/tape.cc)
 target_include_directories(mpiad_native PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")

@@ -1,6 +1,7 @@
 // What Python calls through ctypes.
 // A function returns -1 when it fails, and `mpiad_take_error` then says why.
 
+#include <cstdint>
 #include <cstdlib>
 #include <exception>
 #include <string>
@@ -84,6 +85,20 @@ MPIAD_EXPORT int mpiad_set_adjoint_comm(int tape, int comm, int adjoint) {
 MPIAD_EXPORT int mpiad_mute_tape(int tape, const mpiad::Span* spans, int count) {
   return Caught([&] {
     Runtime::Get().MuteTape(tape, {spans, spans + count});
+    return 0;
+  });
+}
+
+// `rows` has five integers for each message: its communicator, role, peer, tag and bytes.
+// The first of each becomes its request.
+MPIAD_EXPORT int mpiad_note_messages(int tape, std::int64_t* rows, int count) {
+  return Caught([&] {
+    for (std::int64_t* row = rows; count-- > 0; row += 5) {
+      const mpiad::Envelope envelope{static_cast<int>(row[2]), static_cast<int>(row[3]),
+                                     static_cast<std::size_t>(row[4])};
+      row[0] = Runtime::Get().NoteMessage(tape, static_cast<int>(row[0]),
+                                          static_cast<mpiad::Role>(row[1]), envelope);
+    }
     return 0;
   });
 }

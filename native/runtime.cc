@@ -118,6 +118,14 @@ void Runtime::MuteTape(int tape, std::deque<Span> arrivals) {
   FindTape(tape).Mute(std::move(arrivals));
 }
 
+RequestId Runtime::NoteMessage(int tape, int comm, Role role, Envelope envelope) {
+  Lock lock(mutex_);
+  do last_request_ = Next(last_request_);
+  while (open_.count(last_request_));
+  FindTape(tape).Add(last_request_, comm, role, envelope, 0, {});
+  return last_request_;
+}
+
 int Runtime::ForwardSends() {
   Lock lock(mutex_);
   return forward_sends_;

@@ -54,6 +54,8 @@ class Runtime {
   int OpenTape(double budget);
   void SetAdjointComm(int tape, int comm, int adjoint);
   void MuteTape(int tape, std::deque<Span> arrivals);
+  // Puts a message on the tape that the program itself has completed, and returns its request.
+  RequestId NoteMessage(int tape, int comm, Role role, Envelope envelope);
   // How many sends of forward sweeps have reached MPI, until that wraps around.
   int ForwardSends();
   // Ends a sweep in either direction: waits for the sends that are still under way.

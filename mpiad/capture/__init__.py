@@ -19,6 +19,7 @@ from mpiad.capture.decisions.statements import leaves_when_large, script_with_re
 from mpiad.capture.dispatch.calls import returns_passive_copy
 from mpiad.capture.dispatch.registry import register
 from mpiad.capture.instrument.sources import is_library, module_code
+from mpiad.capture.memory.residuals import Lesson
 from mpiad.capture.recording import Recorder, Recording, entry_of, package_of
 from mpiad.capture.session import is_representable, passive_copy
 from mpiad.capture.solvers.implicit import implicit
@@ -27,6 +28,7 @@ from mpiad.trace.tape import Loss
 from mpiad.trace.tape_ops import numpy_semantics
 
 __all__ = [
+    "Lesson",
     "Loss",
     "Probe",
     "Recorder",

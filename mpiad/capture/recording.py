@@ -7,6 +7,8 @@ A `Recorder` goes through these steps:
 - The ranks link their tapes, which shows what is active. Refusals become errors here.
 - The tape is pruned to what the outputs and the active messages need.
 - It is cut into blocks, or rolled into one jaxpr if the caller needs that.
+
+A tape that is unwound (`lower/unwinding.py`) skips the last two, unless they are needed after all.
 """
 
 import functools
@@ -26,10 +28,12 @@ from mpiad.capture.decisions import patches
 from mpiad.capture.decisions.probe import Doubts, Probe
 from mpiad.capture.dispatch import hooks
 from mpiad.capture.instrument import sources
+from mpiad.capture.lower import unwinding
 from mpiad.capture.lower.cutting import cut
 from mpiad.capture.memory import storage
 from mpiad.capture.memory.aliases import Aliases
 from mpiad.capture.memory.keepers import Addresses
+from mpiad.capture.memory.residuals import Lesson, Residuals
 from mpiad.capture.mpi import unneeded
 from mpiad.capture.mpi.linking import link
 from mpiad.capture.mpi.messages import Message
@@ -74,12 +78,14 @@ class Recording:
     # For each constant. The gradient is right only if it is zero for those with a loss.
     losses: list[Loss | None]
     # If asked for: each use of an inexact number or array that was captured.
-    operands: list[tuple[Site, np.ndarray]]
+    operands: Sequence[tuple[Site, np.ndarray]] = ()
     # If guards were kept: a line that makes the program wrong for any other arguments.
-    unguardable: Site | None
-    probe: Probe | None  # If any rank has decisions that may hold only at these arguments.
-    switches: list[int]  # The constant, if any, that has masks made anew. See `decisions/masks.py`.
-    may_be_patched: bool  # By a test that is not among the decisions. See `decisions/patches.py`.
+    unguardable: Site | None = None
+    probe: Probe | None = None  # If any rank has decisions that may hold only at these arguments.
+    # The constant, if any, that has masks made anew. See `decisions/masks.py`.
+    switches: Sequence[int] = ()
+    # By a test that is not among the decisions. See `decisions/patches.py`.
+    may_be_patched: bool = False
     guarded: int = 0  # How many entries of masks and indices the guards compare.
     # If the results before the last are all that the probe watches, how many they are.
     watched: int | None = None
@@ -90,6 +96,10 @@ class Recording:
     printable: "Callable[[], Recording] | None" = None
     # What the program's receives got in the real run, in the order of their posts.
     arrivals: list[np.ndarray] | None = None
+    # For a tape that is unwound: blocks, which can also run at other arguments.
+    in_blocks: "Callable[[], Recording] | None" = None
+    # For blocks: adds to a lesson what the tape shows, once their sweep has passed the audit.
+    teach: Callable[[Lesson], None] | None = None
 
 
 class Recorder:
@@ -114,6 +124,12 @@ class Recorder:
         self._arguments: dict[Value, np.ndarray] = {}  # What each seed is in this run.
         self._has_solvers = False
         self._expects_other_paths = False
+        self._lesson: Lesson | None = None
+
+    def may_unwind(self, lesson: Lesson, budget: float) -> None:
+        """Say, on all ranks and before the run, that the run may serve as the forward sweep."""
+        self._lesson = lesson
+        self._session.shadow.residuals = Residuals(self._session.tape, lesson, budget)
 
     def expects_other_paths(self) -> None:
         """Say that the function's path has changed before, and so may not come back.
@@ -219,6 +235,8 @@ class Recorder:
         except Unsupported:
             message = f"mpiad cannot differentiate a {type(result).__name__}. Return arrays."
             raise Error(located(message)) from None
+        if residuals := self._session.shadow.residuals:
+            residuals.saved[self._outputs[-1]] = np.array(result, self._outputs[-1].type[1])
 
     @rare_full_collections()
     def finish(self, group: Group, lists_operands: bool) -> Recording:
@@ -254,33 +272,70 @@ class Recorder:
             probe = self._probe(entries, doubts, watched) if is_probed else None
             if probe:
                 probe.has_ties, probe.has_loops = has_ties, has_loops
-            # If the program returns what the probe watches, a replay need not run the probe.
-            shown = watched if witness and has_loops and not has_ties else None
-            wanted = [*self._outputs, *(shown or ())]
-            messages = session.log.nodes()
-            kept, holds = prune(entries, messages, wanted, session.keeps_guards)
-            unguardable = guards.first_that_matters(frozen)
-            if session.is_printed:
-                kept = evening.with_whole_iterations(entries, kept, self._seeds, messages)
-            entries = kept
-            lists_operands &= not calls_of(session).has_results_as_constants
-            recording = functools.partial(
-                Recording,
-                operands=list(_operands(entries)) if lists_operands else [],
-                unguardable=unguardable,
-                probe=probe,
-                may_be_patched=has_other_tests and patches.divides(nodes),
-                guarded=guards.count_guarded(entries) if witness else 0,
-                has_guards=holds.data is None,
+            unwound = None if probe else self._unwound(nodes)
+        session.shadow.residuals = None
+        # If the program returns what the probe watches, a replay need not run the probe.
+        shown = watched if witness and has_loops and not has_ties else None
+        in_blocks = functools.partial(
+            self._in_blocks, entries, frozen, probe, shown, lists_operands
+        )
+        if self._lesson and all(group.gather(unwound is not None)) and unwound:
+            made = Recording(unwound, constants=[], losses=[], in_blocks=in_blocks)
+        else:
+            del unwound
+            with group.together():
+                made = in_blocks()
+        made.may_be_patched = has_other_tests and patches.divides(nodes)
+        return made
+
+    def _unwound(self, nodes: list[Node]) -> Chain | None:
+        """The chain that has the real run as its forward sweep, if that can serve."""
+        session, lesson = self._session, self._lesson
+        residuals = session.shadow.residuals
+        if not (lesson and residuals and session.unknown_lines <= lesson.audited):
+            return None
+        holds = session.tape.constant(np.array(True))
+        residuals.saved.update([*self._arguments.items(), (holds, np.array(True))])
+        return unwinding.unwound(nodes, self._seeds, [*self._outputs, holds], residuals, lesson)
+
+    def _in_blocks(
+        self,
+        entries: list[Node | Marker],
+        frozen: list[Node],
+        probe: Probe | None,
+        shown: list[Value] | None,
+        lists_operands: bool,
+    ) -> Recording:
+        """Prune the linked tape, and cut or roll it. The program also returns what is `shown`."""
+        session, witness = self._session, self._witness
+        wanted = [*self._outputs, *(shown or ())]
+        messages = session.log.nodes()
+        kept, holds = prune(entries, messages, wanted, session.keeps_guards)
+        unguardable = guards.first_that_matters(frozen)
+        if session.is_printed:
+            kept = evening.with_whole_iterations(entries, kept, self._seeds, messages)
+        lists_operands &= not calls_of(session).has_results_as_constants
+        recording = functools.partial(
+            Recording,
+            operands=list(_operands(kept)) if lists_operands else [],
+            unguardable=unguardable,
+            probe=probe,
+            guarded=guards.count_guarded(kept) if witness else 0,
+            has_guards=holds.data is None,
+        )
+        switch = session.decisions.masks.switch
+        pruned = _Pruned(kept, self._seeds, [*self._outputs, holds], switch, recording)
+        may_last = bool(witness and not witness.testimony.obstacle and not unguardable)
+        made = self._recording(pruned, may_last, shown)
+        # A solver sends messages of its own, and a verifier's one sweep stands for replays too.
+        if backend.current.may_replay and not self._has_solvers:
+            made.arrivals = _arrivals(session.log.messages, kept)
+        if not probe:
+            taught = [entry for entry in kept if isinstance(entry, Node)]
+            made.teach = functools.partial(
+                unwinding.teach, taught, self._outputs, session.unknown_lines
             )
-            switch = session.decisions.masks.switch
-            pruned = _Pruned(entries, self._seeds, [*self._outputs, holds], switch, recording)
-            may_last = bool(witness and not witness.testimony.obstacle and not unguardable)
-            made = self._recording(pruned, may_last, shown)
-            # A solver sends messages of its own, and a verifier's one sweep stands for replays too.
-            if backend.current.may_replay and not self._has_solvers:
-                made.arrivals = _arrivals(session.log.messages, entries)
-            return made
+        return made
 
     def _frozen(self, nodes: list[Node]) -> list[Node]:
         """What a replay would take for constant, though it may change with the arguments."""

@@ -116,6 +116,7 @@ class Session:
         # Arrays over each library's memory.
         self.lent: dict[str, MutableMapping[int, ndarray]] = {}
         self.exposed: dict[int, ndarray] = {}  # Arrays whose address the program has taken.
+        self.unknown_lines: set[Site] = set()  # Those of the calls that are in no table.
         self.roots: list[object] = []  # What leads to the arrays from before the call.
         # Given each function that the program calls and its stand-in, it returns the one to call.
         self.on_call: Callable[[object, UserFunction, Site], UserFunction] | None = None
@@ -226,8 +227,7 @@ class Session:
         if type(result) is ndarray and self.shadow.define(result, op, operands):
             return result
         if (dtype := _SCALAR_DTYPES.get(type(result))) is not None:
-            self.shadow.track(result, self.tape.emit(op, operands, ((), dtype)))
-            return result
+            return self.assign(result, self.tape.emit(op, operands, ((), dtype)))
         if not is_representable(result):
             return self.lose(result, operands, "mpiad cannot follow data through this type.")
         if type(result) is np.matrix:
@@ -241,7 +241,10 @@ class Session:
         """
         if value.type[1] not in TRACKED_DTYPES:
             self.guard(value, result)
-        elif isinstance(result, ndarray):
+            return result
+        if self.shadow.residuals:
+            self.shadow.residuals.offer(value, result)
+        if isinstance(result, ndarray):
             self.shadow.write(result, value)
         elif value.data is None:
             self.shadow.track(result, value)

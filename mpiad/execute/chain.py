@@ -15,10 +15,13 @@ import numpy as np
 from mpiad import transform
 from mpiad.execute import choosing, flattening, pairs, tangents
 from mpiad.execute.block import Block, Flags, Link, Pairing, Tangent
+from mpiad.execute.resized import Resized
 from mpiad.execute.running import ForwardRun, PlannedCall, Residuals, ReversibleRun
 from mpiad.execute.staged import Staged
 from mpiad.runtime import progress
 from mpiad.typing import Array, Shape, TapeNumber
+
+_MANY_BLOCKS = 16
 
 
 class Chain:
@@ -74,6 +77,17 @@ class Chain:
     @property
     def has_solvers(self) -> bool:
         return any(link.block.is_a_solver for link in self._recorded)
+
+    @property
+    def has_new_shapes(self) -> bool:
+        """Whether most blocks have shapes that no other block has had, here or in any recording."""
+        resized = [link for link in self._recorded if isinstance(link.block, Resized)]
+        return 2 * len(resized) > len(self._recorded)
+
+    @property
+    def is_varied(self) -> bool:
+        """Whether it has many blocks and few repeats, so that making them takes much time."""
+        return len(self._counts) >= _MANY_BLOCKS and 2 * len(self._counts) > len(self._links)
 
     def serving(self, spec: transform.DiffSpec) -> tuple["Chain", transform.DiffSpec]:
         """Return the chain that takes this derivative, and what to ask of that chain."""

@@ -52,6 +52,7 @@ class _Facts(NamedTuple):
     shortcut: Site | None
     has_guards: bool
     is_one_block: bool
+    is_varied: bool
     watched: int | None
     arrivals: int | None  # How many the recording has, if they can stand in for its messages.
 
@@ -99,6 +100,7 @@ class Evaluation:
             shortcut,
             self.captured.has_guards,
             bool(self.chain.only),
+            self.chain.is_varied,
             self.captured.watched,
             None if arrivals is None else len(arrivals),
         )
@@ -107,6 +109,7 @@ class Evaluation:
         self._arrivals = arrivals if any(counts) and None not in counts else None
         self.has_resent = False  # Whether a sweep has tried those, and could not use them.
         self._has_guards = any(theirs.has_guards for theirs in facts)
+        self.is_varied = any(theirs.is_varied for theirs in facts)
         self._all_watch = all(theirs.watched is not None for theirs in facts)
         # The ranks can vote between the sweeps only if none of them has both in one executable.
         can_vote = not any(theirs.is_one_block for theirs in facts)
@@ -299,6 +302,10 @@ class Evaluation:
             return first.arrays
         if captured.is_replayed and captured.real is None and not captured.may_meet_kinks:
             raise audit.GuardFailed  # A test may be tied here too, which only a recording shows.
+        if captured.in_blocks:
+            with self.group.together():
+                self.captured = captured = captured.with_program(captured.in_blocks())
+            self.chain = captured.program
         if self.care is Care.WATCHFUL:
             self.has_moved = True
 

@@ -14,7 +14,15 @@ from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike
 
 from mpiad import compat
-from mpiad.capture import Loss, Probe, Recorder, Recording, is_representable, numpy_semantics
+from mpiad.capture import (
+    Lesson,
+    Loss,
+    Probe,
+    Recorder,
+    Recording,
+    is_representable,
+    numpy_semantics,
+)
 from mpiad.capture.outside import Witness
 from mpiad.errors import Error, Site, located, without_own_frames
 from mpiad.execute import Chain, Staged
@@ -76,12 +84,14 @@ class Captured:
     # How many of a recording's inputs each call gives: the leaves, and a witness's variables.
     given: int = 0
     kinds: Sequence[type] = ()  # Those of a recording's `outputs`.
-    # The next five are as in a `Recording`.
+    # The next seven are as in a `Recording`.
     guarded: int = 0
     watched: int | None = None
     has_guards: bool = False
     as_one_jaxpr: Callable[[int], Recording | None] | None = None
     printable: Callable[[], Recording] | None = None
+    in_blocks: Callable[[], Recording] | None = None
+    teach: Callable[[Lesson], None] | None = None
     arrivals: list[np.ndarray] | None = None  # As in a `Recording`, until a sweep has used them.
     is_replayed: bool = False
     # Whether a replay settles a kink by itself. If not, the function is recorded again.
@@ -104,6 +114,8 @@ class Captured:
             watched=recording.watched,
             as_one_jaxpr=recording.as_one_jaxpr,
             printable=recording.printable,
+            in_blocks=recording.in_blocks,
+            teach=recording.teach,
         )
 
 
@@ -164,10 +176,12 @@ def record(
     purpose: str,
     witness: Witness | None = None,
     has_strayed: bool = False,
+    lesson: Lesson | None = None,
 ) -> Captured:
     """Record the call, on all ranks. With a witness, the recording can be replayed.
 
-    The function `has_strayed` if an earlier call has left the path of its recording.
+    The function `has_strayed` if an earlier call has left the path of its recording. With a
+    lesson, the recording may be unwound.
     """
     variables = list(map(np.array, witness.variables)) if witness else []
     with group.together(communicates=True):
@@ -178,6 +192,8 @@ def record(
             recorder.needs_one_jaxpr(purpose == "hvp" and backend.current.runs_solvers)
         if has_strayed:
             recorder.expects_other_paths()
+        if lesson:
+            recorder.may_unwind(lesson, invocation.budget)
         result = _run(invocation, recorder)
     with group.together():
         output, aux = invocation.split(result)

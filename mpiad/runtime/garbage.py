@@ -8,15 +8,19 @@ from contextlib import contextmanager
 
 # About as many steps of a recorded program as Python's own threshold is of a plain one.
 YOUNG_OBJECTS = 10_000
+MOST_YOUNG_OBJECTS = 100_000
+_SPARE_PAGES = 4096
 _OVERDUE = 500_000
 _RARELY = 1000
-_SOONEST = 10  # Collections of the young between two full ones, as Python has it.
+_SOONEST = 10  # Calls of `catch_up` between two full collections.
 _GROWTH = 1.5  # Of the process's memory, after which a full collection is due.
 
 # For each open block, oldest first, the thresholds to put back.
 _before: dict[object, tuple[int, int, int]] = {}
 _lock = threading.RLock()
 _least_resident = sys.maxsize  # Since `catch_up` last made a full collection.
+_catch_ups = 0  # Likewise.
+_last_look = 0, 0  # When `collect_young` last looked: the young objects, and the resident pages.
 
 
 @contextmanager
@@ -53,10 +57,22 @@ def collections_on_request() -> Iterator[None]:
 
 
 def collect_young() -> None:
-    """Collect the young objects if that is due, and the program has not turned it off."""
+    """Collect the young objects if that is due, and the program has not turned it off.
+
+    While the process's memory does not grow, there is no garbage worth the search.
+    """
+    global _last_look
     young, middle, _ = gc.get_count()
-    if young > YOUNG_OBJECTS and gc.isenabled() and gc.get_threshold()[0]:
+    seen, pages = _last_look
+    is_due = young > YOUNG_OBJECTS + (seen if seen < young else 0)
+    if not is_due or not gc.isenabled() or not gc.get_threshold()[0]:
+        return
+    resident = _resident()
+    if 0 < resident <= pages + _SPARE_PAGES and young < MOST_YOUNG_OBJECTS:
+        _last_look = young, min(pages, resident)
+    else:
         gc.collect(int(middle > _RARELY))
+        _last_look = 0, _resident()
 
 
 def catch_up() -> None:
@@ -66,16 +82,16 @@ def catch_up() -> None:
     in a loop of calls nothing else would free the cycles that the caller drops, and now and then
     this collects them too.
     """
-    global _least_resident
+    global _least_resident, _catch_ups
     if not gc.isenabled() or not gc.get_threshold()[0]:
         return
     since_a_full_one, resident = gc.get_count()[2], _resident()
     _least_resident = min(_least_resident, resident)
-    if since_a_full_one > _RARELY or (
-        since_a_full_one > _SOONEST and resident > _GROWTH * _least_resident
-    ):
+    _catch_ups += 1
+    has_grown = _catch_ups > _SOONEST and resident > _GROWTH * _least_resident
+    if since_a_full_one > _RARELY or has_grown:
         gc.collect()
-        _least_resident = _resident()
+        _least_resident, _catch_ups = _resident(), 0
     else:
         gc.collect(1)
 

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from mpiad.errors import Error, Site, located
+from mpiad.mpi_table import Role
 from mpiad.rules import Communicator
 from mpiad.runtime import backend, failure
 from mpiad.runtime.group import Group, Label
@@ -18,6 +19,11 @@ from mpiad.runtime.mpi import MPI
 _Channel = tuple[Label | None, int, bool]  # A communicator, a tag, and whether this rank sends.
 
 _open = weakref.WeakValueDictionary[int, "MessageTape"]()
+_ROLES = {"receive": 0, "send": 1, "collective": 2}  # As native/tape.h numbers them.
+
+# A message that the program itself has completed: its communicator, its role, its peer and tag, and
+# its bytes. Those of a collective are zeros.
+PastMessage = tuple[Communicator, Role, Any, int]
 
 
 class MessageTape:
@@ -68,6 +74,13 @@ class MessageTape:
     def settle(self) -> None:
         """End a sweep that ran as part of a larger program. Collective."""
         self.run(lambda tape: None, waits_for_effects=False)
+
+    def note(self, messages: Sequence[PastMessage]) -> list[int]:
+        """Put messages on the tape, in the order of their posts, and return their requests."""
+        fields = [(comm.number, _ROLES[role], *to, size) for comm, role, to, size in messages]
+        rows = np.array(fields, np.int64).reshape(-1, 5)
+        backend.current.call("note_messages", self.number, rows.ctypes, len(rows))
+        return list(rows[:, 0].tolist())
 
     @contextmanager
     def muted(self, arrivals: Sequence[np.ndarray]) -> Iterator[None]:

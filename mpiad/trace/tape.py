@@ -189,7 +189,8 @@ class Tape:
         """The constant for one of Python's floats or integers."""
         if (value := self._numbers.get(key := (number, type(number)))) is None:
             value = self.constant(np.asarray(number))
-            if number and number == number:  # Zeros of both signs are equal, and no NaN is.
+            # A float's zeros of both signs are equal, and no NaN is.
+            if type(number) is int or (number and number == number):
                 self._numbers[key] = value
         return value
 
@@ -205,7 +206,7 @@ class Tape:
             if (value := self._interned.get(content)) is None:
                 value = self._interned[content] = Value(type, np.array(array, order="C"))
             return value
-        if array.flags.f_contiguous and not array.flags.c_contiguous:
+        if array.ndim > 1 and array.flags.f_contiguous and not array.flags.c_contiguous:
             # Its transpose is compared in the order of its memory, which is faster.
             _, stored = self._earlier(array.T)
             if stored:
@@ -225,7 +226,8 @@ class Tape:
         The hint tells most arrays apart. Only the last snapshots that had it, at this line and
         anywhere, are compared in full.
         """
-        hint = array.shape, array.dtype, array.flat[:: array.size // 13 + 1].tobytes()
+        flat = array if array.ndim == 1 else array.flat
+        hint = array.shape, array.dtype, flat[:: array.size // 13 + 1].tobytes()
         at_the_site, anywhere = self._snapshots.get((hint, self.site)), self._snapshots.get(hint)
         for value in (at_the_site,) if anywhere is at_the_site else (at_the_site, anywhere):
             if value is not None and value.data is not None and have_same_bytes(value.data, array):

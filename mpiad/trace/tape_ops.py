@@ -99,6 +99,12 @@ def gather(x: Array, positions: Array) -> jax.Array:
     return jnp.ravel(x).at[positions].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
+def select(x: Array, key: Array, *, shape: tuple[int, ...]) -> jax.Array:
+    """`x[key]` of a vector, for a mask or for indices that may be negative."""
+    positions = jnp.nonzero(key, size=shape[0])[0] if key.dtype == bool else key
+    return jnp.asarray(x)[positions]
+
+
 def scatter(x: Array, update: Array, positions: Array) -> jax.Array:
     """Write at distinct positions of the flattened array."""
     target = jnp.ravel(x).at[positions]

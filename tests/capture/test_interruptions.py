@@ -41,7 +41,8 @@ class Monitor:
 
 @pytest.fixture
 def while_a_stretch_closes(monkeypatch):
-    """Calls a function at the worst moment."""
+    """Calls a function at the worst moment, and has each collection made that is due."""
+    monkeypatch.setattr("mpiad.runtime.garbage.MOST_YOUNG_OBJECTS", 0)
 
     def arrange(function, *args):
         expand = stretches.Stretch._expand

@@ -15,10 +15,12 @@ from mpiad.capture.jax import programs
 from mpiad.capture.numpy.ufunc_table import JAX
 from mpiad.execute import KernelCall, staged
 from mpiad.execute.solvers import Custom
+from mpiad.trace import tape_ops
 from mpiad.trace.stretches import stretch_of
 from mpiad.trace.tape import Node, Op
-from mpiad.trace.whole_blocks import block_of
+from mpiad.trace.whole_blocks import as_block, block_of
 
+_MAY_TEST = {as_block, programs.run, tape_ops.elementwise}
 _STEPS = {JAX[ufunc] for ufunc in (np.sign, np.heaviside, np.copysign)}
 # The functions whose slopes have a divisor, each with the operand that it is made from.
 _DIVIDING = {
@@ -29,7 +31,9 @@ _DIVIDING = {
 
 
 def has_unlogged_tests(nodes: Sequence[Node]) -> bool:
-    return any(map(_tests, set(map(attrgetter("op"), nodes))))
+    # By their identities, since operations are slow to hash.
+    ops = {id(op): op for op in map(attrgetter("op"), nodes) if op.function in _MAY_TEST}
+    return any(map(_tests, ops.values()))
 
 
 def divides(nodes: Sequence[Node]) -> bool:

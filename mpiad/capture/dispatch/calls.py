@@ -87,6 +87,7 @@ def intercept(session: Session, swap: sources.CodePatcher, target: Any, site: Si
     if target is len:
         return functools.partial(_length, session, site)
 
+    session.unknown_lines.add(site)
     if registry.is_registered(target):
         function, bound = target, ()
     watch = functools.partial(_watched, session, swap, site)

@@ -84,6 +84,8 @@ def all_views(results: Sequence[object], things: Sequence[object]) -> bool:
         base = results[0].base
         if type(base) is ndarray and (base is things[0] or base is things[0].base):
             return True
+        if base is None and len(things) == 1:
+            return results[0] is origin(things[0])[0]
     owners = {id(origin(thing)[0]) for thing in things if isinstance(thing, ndarray)}
     return all(
         isinstance(result, ndarray) and id(origin(result)[0]) in owners for result in results

@@ -61,7 +61,8 @@ _SEQUENCES = (list, tuple, str, set, frozenset, dict)
 
 def binary(session: Session, name: str, a: object, b: object, site: Site) -> Any:
     real = getattr(operator, name)
-    if type(a) not in NUMERIC or type(b) not in NUMERIC:
+    are_numeric = type(a) in NUMERIC and type(b) in NUMERIC
+    if not are_numeric:
         reflected = _reflected(name)
         if is_users(a, name):
             return real(a, b)
@@ -82,7 +83,7 @@ def binary(session: Session, name: str, a: object, b: object, site: Site) -> Any
     if not session.touches(a, b):
         return real(a, b)
     session.tape.site = site
-    if jax_arrays.are_operands(a, b):
+    if not are_numeric and jax_arrays.are_operands(a, b):
         if name in COMPARISONS and not compat.is_tracing():
             # NumPy's comparison is the one that is checked for ties and for loops that end early.
             x, y = (jax_arrays.as_number(session, operand) for operand in (a, b))
@@ -90,7 +91,9 @@ def binary(session: Session, name: str, a: object, b: object, site: Site) -> Any
         return jax_arrays.operate(session, name, (a, b), site)
     call = Call(real, (a, b), {}, site)
     try:
-        if (type(a) not in NUMERIC and is_sparse(a)) or (type(b) not in NUMERIC and is_sparse(b)):
+        if are_numeric:
+            return ufuncs.apply(session, BINARY[name], (a, b), call)
+        if is_sparse(a) or is_sparse(b):
             keeps_zeros = name != "matmul" or (is_sparse(a) and is_sparse(b))
             if keeps_zeros and variables.release(session, call) and not session.touches(a, b):
                 return call.run()

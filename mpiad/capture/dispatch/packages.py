@@ -68,7 +68,8 @@ def name_of(function: object) -> str:
 
 def is_table(thing: object) -> bool:
     """Whether this is an object of pandas or xarray that NumPy takes for an array."""
-    return hasattr(type(thing), "__array__") and package_of(type(thing)) in TABLES
+    kind = type(thing)
+    return kind is not np.ndarray and hasattr(kind, "__array__") and package_of(kind) in TABLES
 
 
 def is_a_keeper(package: str) -> bool:

@@ -37,6 +37,7 @@ form, so that a call in a loop is not bound again.
 """
 
 import functools
+import itertools
 import re
 from collections.abc import Callable, Hashable, Sequence
 from operator import attrgetter
@@ -321,14 +322,17 @@ def _has_shapes(op: Op, operands: Sequence[Value], shapes: list[Shape], is_regul
     types = tuple([value.type for value in operands])
     if not is_regular:
         return _shapes(op, types) == shapes
-    kinds = tuple(
-        [(dtype, *[length if length < 2 else 2 for length in shape]) for shape, dtype in types]
-    )
+    kinds = tuple(map(_kind, types))
     if (op, kinds) in _agreements:
         return True
     if _shapes(op, types) != shapes:
         return False
     return _remembered(_agreements, (op, kinds), True, _AGREEMENTS_KEPT)
+
+
+def _kind(type: Type) -> tuple[object, ...]:
+    """The type with all lengths above 1 made equal."""
+    return type[1], *map(min, type[0], itertools.repeat(2))
 
 
 def _precision(types: list[Type]) -> np.dtype | None:
@@ -369,6 +373,7 @@ def handler_of(entry: Entry) -> Handler:
     signature = parse(entry.signature)
     forms: dict[Hashable, _KnownForm] = {}
     is_plain = entry.applies is None and not entry.is_stepwise
+    fits_any_length = entry.is_regular and "@shapes" not in entry.signature
 
     def handler(session: Session, call: Call) -> object:
         key, arrays = form_of(call)
@@ -392,13 +397,9 @@ def handler_of(entry: Entry) -> Handler:
         # With the same form and the same types, the op is that of an earlier call.
         typed: tuple[Hashable, ...] = ()
         if form and (type(result) in SCALAR_TYPES or _is_new(result, arrays)):
+            types = [type_of(result), *map(_TYPE, operands)]
             kind: type = type(result)
-            typed = (
-                kind,
-                getattr(result, "dtype", None),
-                getattr(result, "shape", ()),
-                *map(_TYPE, operands),
-            )
+            typed = (kind, *(map(_kind, types) if fits_any_length else types))
             if op := form.ops.get(typed):
                 return session.define(result, op, operands)
         is_number = type(result) in SCALAR_TYPES

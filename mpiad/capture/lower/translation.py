@@ -6,7 +6,7 @@ Each entry here does what the step's JAX function does.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -89,6 +89,31 @@ def translated(
     return code, lacking
 
 
+def is_pointwise(op: Op) -> bool:
+    """Whether the operation's code is the same for all sizes of its result."""
+    function: Any = op.params[0][1] if op.params else None
+    if op.function is signatures._apply:
+        return function is numpy_table.ENTRIES["where"].function
+    if op.function is tape_ops.elementwise:
+        return _is_integer_power(function) or _UFUNCS.get(function, np.matmul) is not np.matmul
+    return False
+
+
+def is_concatenation(op: Op) -> bool:
+    """Whether the operation joins its operands, in order, along their first axis."""
+    if op.function is not signatures._apply:
+        return False
+    params = dict(op.params)
+    if params["function"] is not numpy_table.ENTRIES["concatenate"].function:
+        return False
+    arrays, *others = params["args"]
+    return type(arrays) is tuple and (*others, *params["kwargs"]) in ((), (0,), (("axis", 0),))
+
+
+def _is_integer_power(function: object) -> TypeGuard["functools.partial[jax.Array]"]:
+    return isinstance(function, functools.partial) and function.func is jax.lax.integer_pow
+
+
 def _of(code: Code, op: Op, *operands: Variable) -> Any:
     if (rule := _RULES.get(op.function)) is None:
         raise NoRule
@@ -102,7 +127,7 @@ def _elementwise(
         return products.matmul(code, *[moves.cast(code, x, dtype) for x in operands])
     if ufunc:
         return elementwise.apply(code, ufunc, *operands, dtype=dtype)
-    if isinstance(apply, functools.partial) and apply.func is jax.lax.integer_pow:
+    if _is_integer_power(apply):
         base = moves.cast(code, operands[0], dtype)
         return elementwise.integer_power(code, base, apply.keywords["y"])
     if apply is tape_ops.join:
@@ -296,6 +321,7 @@ _RULES: dict[Callable[..., object], Callable[..., Variable | list[Variable] | No
     tape_ops.join: lambda code, *items: compositions.concatenate(code, items, None),
     tape_ops.reshape: moves.reshape,
     tape_ops.scatter: _scatter,
+    tape_ops.select: parts.select,
     tape_ops.stack: lambda code, *items, dtype: moves.stack(
         code, [moves.cast(code, x, dtype) for x in items], 0
     ),

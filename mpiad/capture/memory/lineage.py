@@ -183,13 +183,17 @@ def is_integer(thing: object) -> bool:
     return isinstance(thing, int | np.integer) and type(thing) is not bool
 
 
+def is_small(array: ndarray, least: float) -> bool:
+    """Whether all entries are real and below this size, which needs no temporary array."""
+    is_real = array.dtype.kind in "fiu" and array.size > 0
+    return is_real and -least < array.min().item() and array.max().item() < least
+
+
 def is_large(number: Any, least: float = MANY_DIGITS) -> bool:
     """Whether a number, or one in an array, is so large. An infinity is not."""
     if isinstance(number, int):
         return abs(number) >= least
-    is_real = type(number) is ndarray and number.dtype.kind in "fiu" and number.size
-    # The common answer needs no temporary array.
-    if is_real and -least < number.min().item() and number.max().item() < least:
+    if type(number) is ndarray and is_small(number, least):
         return False
     sizes = np.abs(np.asarray(number, None if np.iscomplexobj(number) else float))
     return bool(sizes.max(initial=0, where=np.isfinite(sizes)) >= least)

@@ -49,6 +49,7 @@ from mpiad.capture.memory.buffers import (
 )
 from mpiad.capture.memory.derived import Lineage
 from mpiad.capture.memory.identities import Identities
+from mpiad.capture.memory.residuals import Residuals
 from mpiad.errors import Site
 from mpiad.runtime.mpi import MPI
 from mpiad.trace import regions, tape_ops
@@ -123,6 +124,7 @@ class Shadow:
         self.watched: set[int] = set()  # The identities of the owners whose every use is reported.
         self.on_watched: Callable[[ndarray, int], None] = lambda array, owner: None
         self.windows: WindowMemory | None = None  # If the process has any.
+        self.residuals: Residuals | None = None  # If the run is to serve as the forward sweep.
         # By their owners' identities. One whose owner has died stays until another array takes its
         # place.
         self._buffers: dict[int, Buffer] = {}
@@ -338,7 +340,10 @@ class Shadow:
                 region, starts, type = box
                 if region.is_identity:
                     return buffer.value
-                return tape.emit(region.read, (buffer.value, starts), type)
+                value = tape.emit(region.read, (buffer.value, starts), type)
+                if self.residuals and site in self.residuals.wanted:
+                    self.residuals.offer_result(region.read, site, value, array)
+                return value
         elif array.dtype not in TRACKED_DTYPES:
             return None
         self.tape.site = site
@@ -425,8 +430,14 @@ class Shadow:
     def gather(self, result: ndarray, buffer: Buffer, array: ndarray, key: ndarray) -> None:
         """Note that `result` is `array[key]`, for a mask or an index array."""
         if array.strides == (array.itemsize,) and not buffer.transits and _is_all_of(buffer, array):
-            self.tape.settle()
-            self.define(result, _GATHER, (buffer.value, self._selected(0, array.shape, (1,), key)))
+            if self.tape.stretch:
+                self.tape.settle()
+            if self.residuals and key.dtype.char in "?l":  # Positions pay only if used again.
+                op = tuple.__new__(Op, (tape_ops.select, (("shape", result.shape),)))
+                self.define(result, op, (buffer.value, self.tape.constant(key)))
+            else:
+                positions = self._selected(0, array.shape, (1,), key)
+                self.define(result, _GATHER, (buffer.value, positions))
         else:
             self.write(result, self.read_from(buffer, array, key))
 
@@ -440,6 +451,8 @@ class Shadow:
         if has_cells is None:
             return False
         value = self.tape.emit(op, operands, (array.shape, dtype))
+        if self.residuals and self.tape.site in self.residuals.wanted:
+            self.residuals.offer_result(op, self.tape.site, value, array)
         key = id(array)
         if (
             array.base is None

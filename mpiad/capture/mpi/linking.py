@@ -98,9 +98,12 @@ def link(group: Group, log: Log, nodes: Sequence[Node]) -> dict[UsedComm, Label]
     private = dict(zip(wanted, group.private(wanted)))
 
     @functools.cache
+    def placed(used: UsedComm, site: Site) -> tuple[str, Context]:
+        return "context", Context(private[labels[used]], site)
+
+    @functools.cache
     def linked(op: Op, used: UsedComm, site: Site, type: Type) -> Op:
-        context = Context(private[labels[used]], site)
-        return Op(op.function, (*op.params, ("context", context), ("type", type)))
+        return Op(op.function, (*op.params, placed(used, site), ("type", type)))
 
     for message, part in replayed:
         for node in part.nodes:

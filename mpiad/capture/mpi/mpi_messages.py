@@ -84,7 +84,8 @@ def pickled_values(session: Session, call: Call, thing: object) -> dict[pickles.
     """The values of the tracked leaves of an object that is about to be pickled."""
     leaves, hidden = pickles.take_apart(thing)
     session.tape.site = call.site  # Pickling may have run instrumented code.
-    refuse_opaque(session, call, hidden)
+    if hidden:
+        refuse_opaque(session, call, hidden)
     return {
         path: _leaf_value(session, leaf) for path, leaf in leaves.items() if session.touches(leaf)
     }
@@ -130,7 +131,7 @@ def _post_send(
     values = {}
     if _is_pickled(call):
         values = pickled_values(session, call, data) if session.touches(data) else {}
-        is_inexact = bool(pickles.leaves(data))
+        is_inexact = bool(values or pickles.leaves(data))
     else:
         elements, things, _ = data if type(data) is _Resolved else _resolved(session, data)
         is_inexact = elements is not None

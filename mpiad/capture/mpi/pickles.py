@@ -4,7 +4,8 @@ import collections
 import dataclasses
 import functools
 import types
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 from numpy import matrix, ndarray
@@ -17,6 +18,7 @@ from mpiad.capture.memory.buffers import SCALAR_TYPES, TRACKED_DTYPES, word_dtyp
 Path = tuple[Hashable, ...]
 _Member = tuple[Hashable, object]  # One step of a path, and the part that it leads to.
 
+_ARRAYS = frozenset({ndarray})
 _ATOMS = (int, str, bool, type(None))  # Bytes may have been made from tracked data.
 _PICKLING = (
     "__new__",
@@ -49,11 +51,8 @@ def leaves(thing: object) -> dict[Path, Any]:
 
 def take_apart(thing: Any, has_arrived: bool = False) -> tuple[dict[Path, Any], list[object]]:
     """An object's inexact arrays, numbers and tables, and the parts that cannot be entered."""
-    if type(thing) in (list, tuple) and all(
-        type(x) is ndarray and x.dtype in TRACKED_DTYPES for x in thing
-    ):
-        firsts = {id(x): number for number, x in reversed(list(enumerate(thing)))}
-        return {(number,): thing[number] for number in sorted(firsts.values())}, []
+    if type(thing) in (list, tuple) and _are_distinct_inexact_arrays(thing):
+        return dict(zip(zip(range(len(thing))), thing)), []
     found: dict[Path, Any] = {}
     hidden: list[object] = []
     seen: dict[int, object] = {}  # It keeps them alive, so that no id is used again.
@@ -86,6 +85,12 @@ def take_apart(thing: Any, has_arrived: bool = False) -> tuple[dict[Path, Any], 
                 ((*path, step), part) for step, part in reversed(parts) if type(part) not in _ATOMS
             ]
     return found, hidden
+
+
+def _are_distinct_inexact_arrays(things: Sequence[Any]) -> bool:
+    are_arrays = _ARRAYS.issuperset(map(type, things))
+    are_inexact = are_arrays and TRACKED_DTYPES.issuperset(map(attrgetter("dtype"), things))
+    return are_inexact and len(set(map(id, things))) == len(things)
 
 
 def _items(thing: object) -> Iterable[_Member]:

@@ -19,6 +19,7 @@ _PLAIN = ("and", "or", "xor", "lshift", "rshift")
 BINARY = {f"{name}_": getattr(operator, f"__{name}__") for name in _PLAIN}
 BINARY |= {f"i{name}_": getattr(operator, f"__i{name}__") for name in _PLAIN}
 # These compute no float. The containers hand on the very objects that they hold.
+_ARRAYS = frozenset({np.ndarray})
 _HARMLESS = (int, np.ndarray, np.generic, set, frozenset, dict, type)
 _LOGICAL = {
     "and": np.logical_and,
@@ -30,10 +31,12 @@ _LOGICAL = {
 
 def apply(session: Session, name: str, operands: tuple[Any, ...], site: Site) -> object:
     """Apply the operator with this hook's name. On masks it is recorded as a logical function."""
-    call = Call(BINARY.get(name, operator.invert), operands, {}, site)
+    real, masks = BINARY.get(name, operator.invert), session.decisions.masks
+    if _ARRAYS.issuperset(map(type, operands)) and not (masks.known or session.shadow.has_digits):
+        return real(*operands)
+    call = Call(real, operands, {}, site)
     name = name.rstrip("_")
     first, *others = operands
-    masks = session.decisions.masks
     if masks.known:
         are_masks = all(type(x) is np.ndarray and x.dtype == bool for x in operands)
         if are_masks and name in _LOGICAL and any(map(masks.owns, operands)):

@@ -79,6 +79,8 @@ def rounded(session: Session, run: Callable[[], T], x: Any, site: Site, step: An
     least = session.shadow.fine_lines.get(site[:2], MANY_DIGITS)
     if isinstance(x, float) and isinstance(step, int | float) and abs(x) < least * abs(step):
         return run()
+    if type(x) is np.ndarray and type(step) is int and step == 1 and lineage.is_small(x, least):
+        return run()
     numbers = [*lineage.exposed([x]), step]
     are_numbers = all(lineage.is_inexact(n) or lineage.is_integer(n) for n in numbers)
     if not are_numbers or not session.touches(x, step):

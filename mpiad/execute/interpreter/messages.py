@@ -76,19 +76,14 @@ def isend(
         dest, tag = envelope.tolist()
         return requests.isend(tape, x, dest, tag, mode, replays)
 
-    def adjoint(bar: None, request: Any, tape: int) -> Any:
-        return requests.wait_recv(tape, -int(request), x.shape).astype(wide(x.dtype), copy=False)
-
+    adjoint = functools.partial(isend_adjoint, requests, x.shape, x.dtype)
     message = PostOrWait(context.comm, lambda care: adjoint, (RESULT, TAPE), True)
     return _without_data(code, post, (x, envelope), message, replays)
 
 
 def wait_send(code: Code, request: Variable, dtype: np.dtype, context: Context) -> None:
     requests = _requests(context, dtype)
-
-    def adjoint(bar: None, request: Any, tape: int) -> None:
-        requests.irecv(tape, reverses=int(request))
-
+    adjoint = functools.partial(wait_send_adjoint, requests)
     message = PostOrWait(context.comm, lambda care: adjoint, (request.slot, TAPE))
     _without_data(
         code, lambda request, tape: requests.wait_send(tape, int(request)), (request,), message
@@ -109,9 +104,7 @@ def irecv(
         source, tag = envelope.tolist()
         return requests.irecv(tape, math.prod(shape), source, tag, replays)
 
-    def adjoint(bar: None, request: Any, tape: int) -> None:
-        requests.wait_send(tape, -int(request))
-
+    adjoint = functools.partial(irecv_adjoint, requests)
     message = PostOrWait(context.comm, lambda care: adjoint, (RESULT, TAPE))
     return _without_data(code, post, (envelope,), message, replays)
 
@@ -124,11 +117,29 @@ def wait_recv(
     def wait(request: Any, tape: int) -> Any:
         return requests.wait_recv(tape, int(request), shape)
 
-    def adjoint(bar: Any, request: Any, tape: int) -> None:
-        requests.isend(tape, np.zeros(shape, dtype) if bar is None else bar, reverses=int(request))
-
+    adjoint = functools.partial(wait_recv_adjoint, requests, shape, dtype)
     message = PostOrWait(context.comm, lambda care: adjoint, (request.slot, TAPE))
     return code.emit(wait, (request, code.tape), shape, dtype, message=message)
+
+
+def isend_adjoint(
+    requests: Requests, shape: Shape, dtype: np.dtype, bar: None, request: Any, tape: int
+) -> np.ndarray:
+    return requests.wait_recv(tape, -int(request), shape).astype(wide(dtype), copy=False)
+
+
+def wait_send_adjoint(requests: Requests, bar: None, request: Any, tape: int) -> None:
+    requests.irecv(tape, reverses=int(request))
+
+
+def irecv_adjoint(requests: Requests, bar: None, request: Any, tape: int) -> None:
+    requests.wait_send(tape, -int(request))
+
+
+def wait_recv_adjoint(
+    requests: Requests, shape: Shape, dtype: np.dtype, bar: Any, request: Any, tape: int
+) -> None:
+    requests.isend(tape, np.zeros(shape, dtype) if bar is None else bar, reverses=int(request))
 
 
 def _check(collective: Collective, dtype: np.dtype, context: Context) -> None:

@@ -3,18 +3,25 @@
 They and their derivatives cost the size of the part. Positions are in the flattened array.
 """
 
+import ctypes
+import functools
 import math
+import operator
+import struct
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 from numpy import ndarray
 
+from mpiad.compat.numpy import DATA_FIELD
 from mpiad.execute.cotangents import Cotangent, owned, wide
 from mpiad.execute.interpreter.code import MOVE, Code, Form, Gives, Memory, Pull, Shape, Variable
+from mpiad.runtime import native
 from mpiad.transform import Care
 
 _GATHER, _SCATTER = Form("gather"), Form("scatter")
+_TERMS_A_TOTAL, _FEWEST_TOTALS = 32, 64  # With fewer, a native sum does not repay its call.
 _MOST = 0.75  # Of an array. A fused loop writes that much to a new one.
 
 
@@ -133,16 +140,41 @@ def write_box(
 
 def gather(code: Code, x: Variable, positions: Variable) -> Variable:
     """The elements at these positions."""
-
-    def added(bar: ndarray, total: Cotangent, positions: ndarray) -> ndarray:
-        flat = owned(total, x.shape, x.dtype).reshape(-1)
-        np.add.at(flat, positions.reshape(-1), bar.reshape(-1))
-        return flat.reshape(x.shape)
+    added = functools.partial(added_at, x.shape, x.dtype)
 
     def pull(number: int, care: Care) -> Pull:
         return Pull(added, (positions.slot,), Gives.TOTAL)
 
     return code.emit(_taken, (x, positions), positions.shape, x.dtype, pull, form=_GATHER)
+
+
+def added_at(
+    shape: Shape, dtype: np.dtype, bar: ndarray, total: Cotangent, positions: ndarray
+) -> ndarray:
+    """The pull of a gather from an array of this shape and dtype."""
+    flat = owned(total, shape, dtype).reshape(-1)
+    _add_at(flat, positions.reshape(-1), bar.reshape(-1))
+    return flat.reshape(shape)
+
+
+def select(code: Code, x: Variable, key: Variable, shape: Shape) -> Variable:
+    """The elements of a vector at these indices, or where a mask is true."""
+    if key.dtype != bool:
+        return gather(code, x, key)
+    pull = Pull(functools.partial(added_where, x.shape, x.dtype), (key.slot,), Gives.TOTAL)
+    return code.emit(operator.getitem, (x, key), shape, x.dtype, lambda *_: pull)
+
+
+def added_where(
+    shape: Shape, dtype: np.dtype, bar: ndarray, total: Cotangent, mask: ndarray
+) -> ndarray:
+    """The pull of a selection by a mask, from a vector of this shape and dtype."""
+    whole = owned(total, shape, dtype)
+    if total is None:
+        whole[mask] = bar
+    else:
+        whole[mask.nonzero()] += bar
+    return whole
 
 
 def scatter(code: Code, x: Variable, update: Variable, positions: Variable) -> Variable:
@@ -183,7 +215,7 @@ def accumulate(code: Code, terms: Variable, positions: Variable, size: int) -> V
 
     def summed(terms: ndarray, positions: ndarray) -> ndarray:
         total = np.zeros(size, wide(terms.dtype))
-        np.add.at(total, positions, terms.astype(total.dtype, copy=False))
+        _add_at(total, positions, terms.astype(total.dtype, copy=False))
         return total.astype(terms.dtype, copy=False)
 
     def pull(number: int, care: Care) -> Pull:
@@ -206,6 +238,19 @@ def _overwriting(
     return code.emit(
         write, operands, x.shape, x.dtype, pull, Memory.OVERWRITES, update.size, form=form
     )
+
+
+def _add_at(totals: ndarray, positions: ndarray, terms: ndarray) -> None:
+    """Do what `np.add.at` does to vectors, but natively if many terms go to each total."""
+    is_dense = positions.size > _TERMS_A_TOTAL * max(totals.size, _FEWEST_TOTALS)
+    is_plain = totals.dtype == terms.dtype == float and totals.flags.carray
+    if not (is_dense and is_plain and terms.shape == positions.shape):
+        np.add.at(totals, positions, terms)
+        return
+    arrays = totals, np.ascontiguousarray(positions, np.int64), np.ascontiguousarray(terms)
+    holders, count = struct.pack("3P", *map(id, arrays)), ctypes.c_int64(terms.size)
+    if not native.library().mpiad_add_at(holders, DATA_FIELD, totals.size, count):
+        raise IndexError("a position lies outside its array")
 
 
 def _taken(x: ndarray, positions: ndarray) -> ndarray:

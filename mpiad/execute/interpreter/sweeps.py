@@ -17,7 +17,7 @@ Both plans are lists of plain tuples, since the loops that run them are the inte
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import compress
 from operator import itemgetter
 from typing import Any
@@ -31,16 +31,20 @@ from mpiad.execute.interpreter.fused import Nest
 from mpiad.transform import Care
 from mpiad.typing import Array, TapeNumber
 
-_Reader = Callable[[Sequence[Any]], Sequence[Any]]  # From all values to some.
+_Reader = Callable[[Any], Iterable[Any]]  # From all values to some.
 _Swept = tuple[list[np.ndarray], Sequence[np.ndarray]]  # The results, and what is kept.
 # A function, its operands, the slot of its result, and those of large arrays that are needed no
 # longer.
 _ForwardStep = tuple[Callable[..., Any], _Reader, int, list[int]]
 # The slot that it adds to, a pull's function and what it reads, and what it gives.
-_Pull = tuple[int, Callable[..., Any], _Reader, Gives | None]
+PlannedPull = tuple[Hashable, Callable[..., Any], _Reader, Gives | None]
+# The same, with the slots that it reads.
+SlotPull = tuple[int, Callable[..., Any], Sequence[int], Gives | None]
 # A result's slot, whether it is a message's, and the pulls. Or else a nest's reverse loop, and what
 # that reads.
-_BackwardStep = tuple[int, bool, list[_Pull]] | tuple[None, Callable[..., None], _Reader]
+BackwardStep = (
+    tuple[Hashable, bool, Sequence[PlannedPull]] | tuple[None, Callable[..., None], _Reader]
+)
 # All of a code's instructions, in an order in which they can run.
 Order = Sequence[Instruction | Nest]
 
@@ -65,7 +69,7 @@ def forward_only(code: Code, order: Order) -> ForwardBackward:
     return forward.described(lambda tape, inputs: forward.run(0, inputs))
 
 
-def _reader(slots: Sequence[int]) -> _Reader:
+def _reader(slots: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
     if len(slots) > 1:
         return itemgetter(*slots)
     return itemgetter(slice(slots[0], slots[0] + 1)) if slots else _NOTHING
@@ -74,92 +78,101 @@ def _reader(slots: Sequence[int]) -> _Reader:
 class _BackwardSweep:
     def __init__(self, code: Code, order: Order, active: Flags, seeded: Flags, care: Care) -> None:
         self.kept: dict[int, int] = {}  # For each slot that a pull reads, its place after the tape.
-        self._care, self._slots = care, len(code.variables)
+        self._slots = len(code.variables)
         self._active = [x.slot for x in compress(code.inputs, active)]
         self._given = [x.slot for x in compress(code.outputs, seeded)]
-        moving, reached = _moving(code, self._active), set(self._given)
+        moving, reached = moving_slots(code, self._active), set(self._given)
         self._given += self._active
-        self._steps: list[_BackwardStep] = []
+        self._steps: list[BackwardStep] = []
         for instruction in reversed(order):
             if isinstance(instruction, Nest):
                 reads, targets, run = instruction.backward(moving, reached, self.kept, care)
                 reached.update(targets)
-                self._steps.append((None, run, self._keeping(reads, TAPE)))
-                continue
-            result = instruction.result.slot
-            if message := instruction.message:
-                target, read = instruction.operands[0].slot, self._keeping(message.reads, result)
-                # What arrives for a passive operand goes to the tape's slot, which nobody reads.
-                slot = target if target in moving else TAPE
-                pull: _Pull = slot, message.adjoint(care), read, _NEW
-                self._steps.append((result, True, [pull]))
-                if message.sends:
-                    reached.add(target)
-            elif result in reached and result in moving:
-                self._steps.append((result, False, self._pulls(instruction, moving, reached)))
+                self._steps.append((None, run, self._keeping(reads)))
+            elif pulls := pulls_of(instruction, moving, reached, care):
+                planned: list[PlannedPull] = [
+                    (slot, function, self._keeping(reads), gives)
+                    for slot, function, reads, gives in pulls
+                ]
+                self._steps.append((instruction.result.slot, bool(instruction.message), planned))
 
-    def _keeping(self, slots: Sequence[int], result: int) -> _Reader:
+    def _keeping(self, slots: Sequence[int]) -> _Reader:
         """Keep these slots, and return their reader. The tape's number needs no keeping."""
         kept = self.kept
-        return _reader(
-            [
-                slot and kept.setdefault(result if slot == RESULT else slot, len(kept) + 1)
-                for slot in slots
-            ]
-        )
-
-    def _pulls(self, instruction: Instruction, moving: set[int], reached: set[int]) -> list[_Pull]:
-        """The pulls of an instruction's moving operands, in the order in which they must run.
-
-        Those that pass the cotangent's own memory on come last. The very last is the first
-        operand's, which alone may change it.
-        """
-        assert instruction.pull
-        others: list[_Pull] = []
-        passing: list[_Pull] = []
-        for number, (slot, _, _) in enumerate(instruction.operands):
-            if slot in moving and (pull := instruction.pull(number, self._care)):
-                function, reads, gives = pull
-                read = self._keeping(reads, instruction.result.slot) if reads else _NOTHING
-                reached.add(slot)
-                if gives is _SAME:
-                    passing.append((slot, function, read, _SHARED if passing else _SAME))
-                else:
-                    others.append((slot, function, read, gives))
-        return others + passing[::-1]
+        return _reader([slot and kept.setdefault(slot, len(kept) + 1) for slot in slots])
 
     def run(
         self, tape: TapeNumber, kept: Sequence[np.ndarray], given: list[Cotangent]
     ) -> list[Cotangent]:
         bars: list[Any] = [None] * self._slots
-        values = int(tape), *kept
         for slot, bar in zip(self._given, given):
             bars[slot] = bar if bars[slot] is None else plus(bars[slot], bar)
         given.clear()
-        for step in self._steps:
-            if step[0] is None:
-                step[1](bars, step[2](values))
-                continue
-            result, is_message, pulls = step
-            bar, bars[result] = bars[result], None
-            if is_message:
-                bars[TAPE] = None
-            elif bar is None:
-                continue
-            for slot, function, read, gives in pulls:
-                total = bars[slot]
-                if gives is _TOTAL:
-                    bars[slot] = function(bar, total, *read(values))
-                elif total is not None:
-                    bars[slot] = plus(total, function(bar, *read(values)))
-                else:
-                    if gives is _SHARED:
-                        bar = shared(bar)
-                    bars[slot] = function(bar, *read(values))
+        run_backward(self._steps, bars, (int(tape), *kept))
         return [bars[slot] for slot in self._active]
 
 
-def _moving(code: Code, active: list[int]) -> set[int]:
+def pulls_of(
+    instruction: Instruction, moving: set[int], reached: set[int], care: Care
+) -> list[SlotPull]:
+    """The pulls of an instruction's moving operands, which are then `reached` too.
+
+    They are in the order in which they must run. Those that pass the cotangent's own memory on come
+    last. The very last is the first operand's, which alone may change it.
+    """
+    result = instruction.result.slot
+
+    def resolved(reads: Sequence[int]) -> Sequence[int]:
+        return [result if slot == RESULT else slot for slot in reads] if reads else ()
+
+    if message := instruction.message:
+        target = instruction.operands[0].slot
+        if message.sends:
+            reached.add(target)
+        # What arrives for a passive operand goes to the tape's slot, which nobody reads.
+        slot = target if target in moving else TAPE
+        return [(slot, message.adjoint(care), resolved(message.reads), _NEW)]
+    if result not in reached or result not in moving:
+        return []
+    assert instruction.pull
+    others: list[SlotPull] = []
+    passing: list[SlotPull] = []
+    for number, (slot, _, _) in enumerate(instruction.operands):
+        if slot in moving and (pull := instruction.pull(number, care)):
+            function, reads, gives = pull
+            reached.add(slot)
+            if gives is _SAME:
+                passing.append((slot, function, resolved(reads), _SHARED if passing else _SAME))
+            else:
+                others.append((slot, function, resolved(reads), gives))
+    return others + passing[::-1]
+
+
+def run_backward(steps: Iterable[Any], bars: Any, values: object) -> None:
+    """Run backward steps on the cotangents by slot, of which a missing one is None."""
+    for step in steps:
+        if step[0] is None:
+            step[1](bars, step[2](values))
+            continue
+        result, is_message, pulls = step
+        bar, bars[result] = bars[result], None
+        if is_message:
+            bars[TAPE] = None
+        elif bar is None:
+            continue
+        for slot, function, read, gives in pulls:
+            total = bars[slot]
+            if gives is _TOTAL:
+                bars[slot] = function(bar, total, *read(values))
+            elif total is not None:
+                bars[slot] = plus(total, function(bar, *read(values)))
+            else:
+                if gives is _SHARED:
+                    bar = shared(bar)
+                bars[slot] = function(bar, *read(values))
+
+
+def moving_slots(code: Code, active: list[int]) -> set[int]:
     """The slots that can have a derivative."""
     moving = set(active)
     for instruction in code.instructions:

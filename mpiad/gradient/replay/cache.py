@@ -5,16 +5,20 @@ reach, and lists the traces that would stand for the call. The ranks then vote: 
 only if all of them list it, and otherwise all record. So nothing depends on their caches being
 alike. If a replay fails a guard or a check, the call starts again without that trace. A trace whose
 guard has failed stays for a while, since a trip count or a branch often goes back to what it was.
+
+A recording that is not to be kept may be *unwound* (`capture/lower/unwinding.py`), once an earlier
+one has shown that blocks would hardly repeat. That one also teaches it what to save.
 """
 
 import sys
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from mpiad.capture import entry_of, outside, package_of
+from mpiad.capture import Lesson, entry_of, outside, package_of
 from mpiad.capture.outside import Obstacle, Snapshot, Survey, Witness
 from mpiad.errors import Error, located
 from mpiad.gradient import audit
@@ -26,7 +30,7 @@ from mpiad.gradient.replay import races
 from mpiad.gradient.replay.kept import Trace, signature
 from mpiad.gradient.replay.statistics import Statistics
 from mpiad.runtime import backend, progress, settings
-from mpiad.runtime.garbage import rare_full_collections
+from mpiad.runtime.garbage import MOST_YOUNG_OBJECTS, rare_full_collections
 from mpiad.runtime.group import Group
 from mpiad.runtime.startup import memory_share
 from mpiad.tables import Recent
@@ -42,6 +46,9 @@ _MOST_STRAYS = 3  # A trace that has failed so often in a row is dropped.
 _BYTES_A_SECOND = 250e6  # So much may be compared for each second that a recording takes.
 _QUICK_SECONDS = 0.05
 _MANY_GUARDED = 1000  # So many entries of masks and indices are unlikely to stay as they are.
+_SURE_TO_CHANGE = 20_000  # Likewise, and not worth a try if the shapes follow them.
+_NEW_SHAPES = "Masks or indices give the arrays new shapes on nearly every step"
+_UNWOUND = ("grad", "vjp")
 _UNGUARDABLE = (
     "What happens here depends on the arguments or the clock in a way that a replay could not check"
 )
@@ -58,6 +65,7 @@ class _Vote(NamedTuple):
     reason: str  # Why none does.
     may_keep: bool  # Whether a new recording should be kept.
     number: int  # The least that such a trace could have.
+    has_lesson: bool = False  # Whether a recording that is not kept may be unwound.
 
 
 class Traces:
@@ -74,6 +82,7 @@ class Traces:
         self.takes_variables = True  # Whether arrays that change may become inputs of a trace.
         self.sends_alike = True  # Whether sweeps have sent the very bytes that the function did.
         self.has_spoken = False  # Whether the user has been told of an obstacle.
+        self.lesson = Lesson()
         self.recording_seconds = 0.0
         self.obstacle = ""  # Why the last recording that could have been kept was not.
 
@@ -112,6 +121,7 @@ class Traces:
             with (
                 progress.shown(group.rank == 0, self.statistics.calls + 1),
                 call.statistics.timing("differentiating"),
+                call.until_dropped,
             ):
                 return call.evaluate(options, use)
         finally:
@@ -153,6 +163,7 @@ class _ServedCall:
 
     def __post_init__(self) -> None:
         self.statistics = Statistics()
+        self.until_dropped = ExitStack()  # It ends after the call's tape has.
         self._replayed: Trace | None = None
         self._made: Callable[[Captured], Trace] | None = None
         self._reason = ""  # Why the call is not merely replayed.
@@ -211,7 +222,12 @@ class _ServedCall:
             statistics.traced = 1
         else:
             statistics.recorded = 1
+            statistics.unwound = int(bool(evaluation.captured.in_blocks))
             traces.misses += 1
+            teach, evaluation.captured.teach = evaluation.captured.teach, None
+            may_unwind_next = evaluation.is_varied and not traces.is_worth_keeping()
+            if teach and may_unwind_next and not evaluation.doubt:
+                teach(traces.lesson)
             traces.sends_alike &= not evaluation.has_resent
             traces.obstacle = evaluation.doubt or traces.obstacle
             if self._made and not evaluation.doubt:
@@ -234,7 +250,7 @@ class _ServedCall:
                 if traces.kept or traces.is_worth_keeping():
                     survey = self._survey()
                 vote = self._vote(key, survey)
-            votes = group.gather(vote)
+            votes = group.gather(vote._replace(has_lesson=is_on and traces.lesson.is_of_use))
         untried = [trace for trace in traces.kept if trace.number not in self._tried]
         for trace in untried if len(self._tried) < _MOST_TRIED else ():
             if survey and all(trace.number in vote.traces for vote in votes):
@@ -247,7 +263,10 @@ class _ServedCall:
             or "The ranks' recordings differ"
         )
         if not survey or not all(vote.may_keep for vote in votes):
-            return self._record(purpose, None)
+            if purpose not in _UNWOUND or not all(vote.has_lesson for vote in votes):
+                return self._record(purpose, None)
+            self.until_dropped.enter_context(rare_full_collections(MOST_YOUNG_OBJECTS))
+            return self._record(purpose, None, traces.lesson)
         number = max(vote.number for vote in votes)
         _numbers[0] = number + 1
         with self.statistics.timing("comparing"):
@@ -329,10 +348,12 @@ class _ServedCall:
 
         return trace.replay(self.group, self.invocation, survey, run if reason_to_run else None)
 
-    def _record(self, purpose: str, witness: Witness | None) -> Captured:
+    def _record(
+        self, purpose: str, witness: Witness | None, lesson: Lesson | None = None
+    ) -> Captured:
         traces, group, start = self.traces, self.group, time.perf_counter()
         with self.statistics.timing("recording"):
-            captured = record(group, self.invocation, purpose, witness, traces.has_strayed)
+            captured = record(group, self.invocation, purpose, witness, traces.has_strayed, lesson)
         traces.recording_seconds = time.perf_counter() - start
         if not traces.sends_alike:
             captured.arrivals = None
@@ -349,15 +370,19 @@ class _ServedCall:
             obstacle = obstacle or Obstacle(
                 "The objects that the function can reach take too long to compare"
             )
+        if captured.guarded >= _SURE_TO_CHANGE and captured.program.has_new_shapes:
+            obstacle = obstacle or Obstacle(_NEW_SHAPES, will_pass=True)
         reports = self.group.gather((obstacle, testimony.is_racy))
         testimony.is_racy = any(is_racy for _, is_racy in reports)
         obstacles = [(rank, found) for rank, (found, _) in enumerate(reports) if found]
-        traces.obstacle = ""
+        earlier, traces.obstacle = traces.obstacle, ""
         if obstacles:
             if has_variables and any(found.reason == _UNGUARDABLE for _, found in obstacles):
                 traces.takes_variables = False
             first_rank, first = obstacles[0]
             self._note(obstacle or first, first_rank == self.group.rank and not has_variables)
+            if traces.obstacle == earlier or any(x.reason == _NEW_SHAPES for _, x in obstacles):
+                traces.misses = max(traces.misses, _PATIENCE)  # The next would fare no better.
         return not obstacles
 
     def _note(self, obstacle: Obstacle, is_first: bool) -> None:

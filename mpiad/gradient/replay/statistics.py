@@ -17,6 +17,7 @@ class Statistics:
     replayed: int = 0
     replayed_and_run: int = 0  # The function ran too, unrecorded, for its effects.
     traced: int = 0
+    unwound: int = 0  # Of the recorded ones, those whose own run served as the forward sweep.
     # For the calls that were not merely replayed.
     reasons: Counter[str] = field(default_factory=Counter)
     seconds: dict[str, float] = field(default_factory=dict)  # By what they were spent on.
@@ -37,6 +38,7 @@ class Statistics:
         self.replayed += other.replayed
         self.replayed_and_run += other.replayed_and_run
         self.traced += other.traced
+        self.unwound += other.unwound
         for reason, count in other.reasons.items():
             has_room = reason in self.reasons or len(self.reasons) < _MOST_REASONS
             self.reasons[reason if has_room else "Others"] += count
@@ -63,6 +65,8 @@ class Statistics:
         kinds = ", ".join(f"{count} {name}" for name, count in counts.items() if count)
         calls = "1 call" if self.calls == 1 else f"{self.calls} calls"
         lines = [f"{calls}: {kinds}" if kinds else "No calls"]
+        if self.unwound:
+            lines[0] += f" ({self.unwound} with the run as the forward sweep)"
         lines += [f"{count:8} x {reason}" for reason, count in self.reasons.most_common()]
         longest_first = sorted(self.seconds.items(), key=lambda item: -item[1])
         lines += [f"{seconds:8.3f} s {phase}" for phase, seconds in longest_first]

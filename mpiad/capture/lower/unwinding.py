@@ -1,0 +1,285 @@
+"""*Unwinding* a linked tape: reversing it node by node, with the real run as its forward sweep.
+
+That makes no blocks and sends no forward message again, which suits a recording that is used once.
+
+One walk from the end of the tape makes the plan. It visits the active messages, and the nodes whose
+results a cotangent *reaches*. Each adds the backward steps of its *fragment*, which is its
+translation for the interpreter. If those read a value that the run has not saved, that is *missing*
+until the walk comes to its node, which is then computed again from its own inputs. A message never
+is, since the tape has what each has brought.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from mpiad.capture.dispatch import signatures
+from mpiad.capture.lower import fragments
+from mpiad.capture.lower.endings import ending
+from mpiad.capture.memory.residuals import Lesson, Residuals
+from mpiad.capture.mpi import messages as mpi
+from mpiad.errors import Site
+from mpiad.execute import Chain
+from mpiad.execute.interpreter import NoRule, messages, parts
+from mpiad.execute.interpreter.code import TAPE, Gives
+from mpiad.execute.interpreter.sweeps import PlannedPull
+from mpiad.execute.unwound import Fragment, Known, Plan, UnwoundChain
+from mpiad.runtime import backend
+from mpiad.runtime.requests import Requests
+from mpiad.trace import tape_ops
+from mpiad.trace.tape import Node, Type, Value
+from mpiad.trace.whole_blocks import as_block
+
+_NEW, _SAME, _TOTAL = Gives.NEW, Gives.SAME, Gives.TOTAL
+
+
+def unwound(
+    nodes: Sequence[Node],
+    seeds: list[Value],
+    outputs: list[Value],
+    residuals: Residuals,
+    lesson: Lesson,
+) -> Chain | None:
+    """The chain that unwinds a tape, or None if the tape has to be cut into blocks.
+
+    That is so if the interpreter cannot do a node, if no audit has seen one of its lines, or if it
+    needs more than the budget. The residuals must have the seeds and the outputs.
+    """
+    try:
+        walk = _Walk(nodes, outputs, residuals.saved, lesson)
+    except NoRule:
+        lesson.audited.clear()
+        return None
+    lesson.fits = walk.computed_bytes <= residuals.room
+    if not lesson.fits or not walk.lines <= lesson.audited:
+        return None
+    return UnwoundChain(walk.plan, seeds, outputs, partial(ending, nodes, seeds, outputs))
+
+
+def teach(
+    nodes: Sequence[Node], outputs: list[Value], unknown_lines: set[Site], lesson: Lesson
+) -> None:
+    """Add to the lesson what a tape shows, whose forward sweep has passed the audit."""
+    try:
+        walk = _Walk(nodes, outputs, {}, lesson, computes=False)
+    except NoRule:
+        return
+    lesson.audited |= {node.site for node in nodes} | walk.lines | unknown_lines
+
+
+class _Walk:
+    """Makes the plan, given what is `known`, and teaches the lesson what to save next time.
+
+    Unless it `computes` what is missing, the plan cannot run.
+    """
+
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        outputs: list[Value],
+        known: Known,
+        lesson: Lesson,
+        computes: bool = True,
+    ) -> None:
+        self.plan = Plan(known)
+        self.lines: set[Site] = set()  # Those of the nodes that were visited.
+        self.computed_bytes = 0
+        self._steps, self._known, self._computes = self.plan.steps, known, computes
+        self._lesson = lesson
+        self._fragments = fragments.Fragments()
+        self._requests: dict[tuple[int, np.dtype], Requests] = {}  # By their contexts' identities.
+        self._awaited: set[Hashable] = set(outputs)  # The keys that are reached or missing.
+        self._missing: set[Hashable] = set()
+        self._worth_saving: set[Hashable] = set()  # Those that saving them could spare.
+        self._learnt: list[Node] = []
+        self._walk(nodes)
+        lesson.want(self._learnt, was_followed=computes)
+        self.plan.note_dtypes([*self._fragments.dtypes, *(dtype for _, dtype in self._requests)])
+
+    def _walk(self, nodes: Sequence[Node]) -> None:
+        # Nearly every program has these, so they are not translated for each new shape.
+        of_work: dict[object, Callable[[Node], None]] = {
+            tape_ops.gather: self._gather,
+            tape_ops.select: self._gather,
+            signatures._apply: self._applied,
+            tape_ops.lost: self._lost,
+        }
+        of_messages: dict[object, Callable[[Node], None]] = {
+            mpi._isend: self._isend,
+            mpi._wait_send: self._wait_send,
+            mpi._irecv: self._irecv,
+            mpi._wait_recv: self._wait_recv,
+            mpi._icollective: self._icollective,
+            mpi._wait_collective: self._translated,
+        }
+        is_idle, visit, translated = self._awaited.isdisjoint, self.lines.add, self._translated
+        for node in reversed(nodes):
+            function = node.op.function
+            if function in of_messages:
+                if node.real is not None:
+                    self._known[node.outputs[0]] = node.real
+                if node.is_active:
+                    visit(node.site)
+                    of_messages[function](node)
+            elif not is_idle(node.outputs):
+                visit(node.site)
+                of_work.get(function, translated)(node)
+            elif function is as_block:  # It may send messages of its own.
+                raise NoRule
+
+    def _reader(self, keys: Sequence[Hashable]) -> Callable[[Known], Iterable[Any]]:
+        """What a pull reads these keys with."""
+        known = self._known
+        for key in keys:
+            if key in known:
+                continue
+            if type(key) is Value and key.data is not None:
+                known[key] = key.data
+            else:
+                self._worth_saving.add(key)
+                self._need(key)
+        return partial(_read, keys)
+
+    def _need(self, key: Hashable) -> None:
+        if type(key) is Value and key.data is not None:
+            self._known[key] = key.data
+        elif key not in self._known:
+            self._missing.add(key)
+            self._awaited.add(key)
+
+    def _translated(self, node: Node) -> None:
+        fragment = self._fragments.of(node)
+        keys = (
+            (TAPE, *node.inputs, *node.outputs) if fragment.is_bare else self._keys(fragment, node)
+        )
+        reach = self._awaited.add
+        for result, is_message, pulls in fragment.steps:
+            planned: list[PlannedPull] = []
+            for slot, function, reads, gives in pulls:
+                read = self._reader([*map(keys.__getitem__, reads)]) if reads else _nothing
+                planned.append((keys[slot], function, read, gives))
+                reach(keys[slot])
+            self._steps.append((keys[result], is_message, planned))
+        if self._missing and not self._missing.isdisjoint(keys[1 + len(node.inputs) :]):
+            self._compute(node, fragment, keys)
+
+    def _keys(self, fragment: Fragment, node: Node) -> Sequence[Hashable]:
+        """A key for each of the fragment's slots."""
+        code = fragment.code
+        keys: list[Hashable] = [TAPE, *node.inputs]
+        keys += [object() for _ in code.variables[len(keys) :]]
+        for slot, value in zip(fragment.outputs, node.outputs):
+            keys[slot] = value
+        for slot, constant in code.constants.items():
+            self._known[keys[slot]] = constant
+        return keys
+
+    def _compute(self, node: Node, fragment: Fragment, keys: Sequence[Hashable]) -> None:
+        """Have a node computed again, and learn what to save so that it need not be."""
+        made = keys[1 + len(node.inputs) :]
+        if fragment.communicates:
+            if not self._missing.intersection(made) <= {*node.outputs}:
+                raise NoRule
+            return
+        sought = self._worth_saving.intersection(made)
+        was_tried = self._computes and self._lesson.wants_all_like(node)
+        if sought and sought <= {*node.outputs} and not was_tried:
+            self._learnt.append(node)
+            if not self._computes:
+                return
+        elif sought:  # The run has no such array, or never shows it.
+            self._worth_saving.update(node.inputs)
+        self._missing.difference_update(made)
+        for value in node.inputs:
+            self._need(value)
+        self.plan.computed.append((fragment, keys))
+        largest = max([_bytes(value.type) for value in (*node.inputs, *node.outputs)])
+        self.computed_bytes += largest * (len(fragment.code.instructions) - len(node.outputs))
+        self.computed_bytes += sum([_bytes(value.type) for value in node.outputs])
+
+    def _compute_if_missing(self, node: Node) -> None:
+        if node.outputs[0] in self._missing:
+            fragment = self._fragments.of(node)
+            self._compute(node, fragment, self._keys(fragment, node))
+
+    def _lost(self, node: Node) -> None:
+        if node.is_active or node.outputs[0].loss:  # Blocks show whether that does harm.
+            raise NoRule
+        self._known[node.outputs[0]] = node.real
+
+    def _gather(self, node: Node) -> None:
+        x, positions = node.inputs
+        if x.is_active and x.type[1].kind in "fc":
+            added = parts.added_where if positions.type[1].kind == "b" else parts.added_at
+            pull = x, partial(added, *x.type), self._reader((positions,)), _TOTAL
+            self._steps.append((node.outputs[0], False, [pull]))
+            self._awaited.add(x)
+        self._compute_if_missing(node)
+
+    def _applied(self, node: Node) -> None:
+        if not self._fragments.only_joins(node):
+            self._translated(node)
+            return
+        pulls: list[PlannedPull] = []
+        stop = 0
+        for x in node.inputs:
+            start, stop = stop, stop + x.type[0][0]
+            if x.is_active:  # The parts do not overlap, so each has a single holder.
+                pulls.append((x, itemgetter(slice(start, stop)), _nothing, _SAME))
+                self._awaited.add(x)
+        self._steps.append((node.outputs[0], False, pulls))
+        self._compute_if_missing(node)
+
+    # `linking` has given a message's operation its context and its type, as its last parameters.
+
+    def _isend(self, node: Node) -> None:
+        (x, envelope), (request,) = node.inputs, node.outputs
+        (_, context), _ = node.op.params[-2:]
+        self.plan.posts[request] = context.comm, "send", envelope.integers, _bytes(x.type)
+        self._awaited.add(x)
+        adjoint = partial(messages.isend_adjoint, self._line(node), *x.type)
+        self._steps.append((TAPE, True, [(x, adjoint, itemgetter(request, TAPE), _NEW)]))
+
+    def _wait_send(self, node: Node) -> None:
+        adjoint = partial(messages.wait_send_adjoint, self._line(node))
+        self._steps.append((TAPE, True, [(TAPE, adjoint, itemgetter(node.inputs[0], TAPE), _NEW)]))
+
+    def _irecv(self, node: Node) -> None:
+        (envelope,), (request,) = node.inputs, node.outputs
+        (_, context), (_, type) = node.op.params[-2:]
+        self.plan.posts[request] = context.comm, "receive", envelope.integers, _bytes(type)
+        adjoint = partial(messages.irecv_adjoint, self._line(node))
+        self._steps.append((TAPE, True, [(TAPE, adjoint, itemgetter(request, TAPE), _NEW)]))
+
+    def _wait_recv(self, node: Node) -> None:
+        (request,), (result,) = node.inputs, node.outputs
+        adjoint = partial(messages.wait_recv_adjoint, self._line(node), *result.type)
+        self._steps.append((result, True, [(TAPE, adjoint, itemgetter(request, TAPE), _NEW)]))
+
+    def _icollective(self, node: Node) -> None:
+        (_, context), _ = node.op.params[-2:]
+        self.plan.posts[node.outputs[0]] = context.comm, "collective", (0, 0), 0
+        self._translated(node)
+
+    def _line(self, node: Node) -> Requests:
+        """The posts and waits of a message's line."""
+        (_, context), (_, (_, dtype)) = node.op.params[-2:]
+        if (requests := self._requests.get(key := (id(context), dtype))) is None:
+            requests = self._requests[key] = backend.current.requests(context, dtype)
+        return requests
+
+
+def _read(keys: Sequence[Hashable], known: Known) -> Iterable[Any]:
+    return map(known.__getitem__, keys)
+
+
+def _nothing(known: Known) -> tuple[()]:
+    return ()
+
+
+def _bytes(type: Type) -> int:
+    return math.prod(type[0]) * type[1].itemsize

@@ -1,0 +1,225 @@
+"""Recordings whose own run serves as the forward sweep."""
+
+import ctypes
+import tracemalloc
+
+import numpy as np
+import pytest
+import scipy.special
+from mpi4py import MPI
+from support import comm, left, random, rank, right, score, weighted
+
+import mpiad
+from mpiad.execute import chain, unwound
+from mpiad.gradient.replay.cache import Traces
+from mpiad.runtime import native
+
+pytestmark = [pytest.mark.tiers, pytest.mark.ranks(3)]
+
+
+@pytest.fixture
+def at_once(monkeypatch):
+    """Has every call but the first be unwound, however short and regular its program."""
+    monkeypatch.setattr(Traces, "is_worth_keeping", lambda traces: False)
+    monkeypatch.setattr(chain.Chain, "is_varied", True)
+
+
+def assert_slope(fn, x, gradient, rtol=1e-5):
+    direction, h = random(*x.shape, seed=99) - 0.9, 1e-7
+    difference = (fn(x + h * direction) - fn(x - h * direction)) / (2 * h)
+    assert comm.allreduce(np.sum(gradient * direction)) == pytest.approx(difference, rel=rtol)
+
+
+def assert_unwound(fn, *shape, calls=4):
+    """Check each of several calls. What is saved changes over the first few."""
+    gradient = mpiad.grad(fn)
+    for seed in range(calls):
+        x = random(*shape, seed=seed)
+        assert_slope(fn, x, gradient(x))
+    assert mpiad.stats(gradient).unwound == calls - 1
+
+
+def migrating(v, log=None):
+    x = rank + np.linspace(0.001, 0.999, len(v))
+    field = np.cos(np.arange(10) * np.pi / 4) * comm.allreduce(v[0]) / comm.size
+    for _ in range(90):
+        s = 8 * (x - rank)
+        cell = s.astype(int)
+        v = v + 0.01 * ((cell + 1 - s) * field[cell] + (s - cell) * field[cell + 1]) ** 2
+        x = x + 0.02 * v
+        leaving = x >= rank + 1
+        arriving = comm.sendrecv((x[leaving] - rank - 1, v[leaving]), right, source=left)
+        x = np.concatenate([x[~leaving], arriving[0] + rank])
+        v = np.append(v[~leaving], arriving[1])
+        if log is not None:
+            log.append(len(v))
+    return comm.allreduce(np.sum(v**2))
+
+
+def test_particles_are_unwound_from_the_second_call_and_send_nothing_twice():
+    log = []
+    gradient = mpiad.grad(migrating)
+    for seed in range(3):
+        v, before = random(3000, seed=seed), native.call("forward_sends")
+        found = gradient(v, log)
+        assert not seed or native.call("forward_sends") == before
+        assert_slope(migrating, v, found)
+    assert len(log) == 3 * 90
+    statistics = mpiad.stats(gradient)
+    assert (statistics.recorded, statistics.unwound) == (3, 2)
+    assert "2 with the run as the forward sweep" in str(statistics)
+
+
+def halos(u):
+    u = u.copy()
+    for step in range(6):
+        requests = [comm.Irecv(u[0], left, MPI.ANY_TAG), comm.Isend(u[-2].copy(), right, step)]
+        MPI.Request.Waitall(requests)
+        u[1:-1] += 0.1 * np.sin(u[:-2]) * u[1:-1] / comm.allreduce(u[1:-1].max(), MPI.MAX)
+        u *= np.cos(0.3 * u)
+    return score(u)
+
+
+def crossed(u):
+    """The ranks wait in different orders, and one message is passive."""
+    a, b, c = np.empty_like(u), np.empty_like(u), np.empty_like(u)
+    receives = [comm.Irecv(x, left, 1) for x in (a, b, c)]
+    sends = [comm.Isend(x, right, 1) for x in (u * u, np.full(u.shape, 0.5 + rank), np.exp(u))]
+    for request in [*receives, *sends][:: 1 if rank % 2 else -1]:
+        request.Wait()
+    return score(np.sin(a * b) * c)
+
+
+def collectives(u):
+    every, summed = np.empty((comm.size, *u.shape)), np.empty_like(u)
+    comm.Allgather(u * u, every)
+    comm.Allreduce(np.tanh(every[rank - 1] * u), summed)
+    shared = comm.bcast(summed * u if rank == 1 else None, 1)
+    return np.log(comm.allreduce(np.sum(shared * u))) * comm.allreduce(weighted(every))
+
+
+def rearranged(u):
+    flat, indices = u.ravel(), np.array([0, -1, 3, 3, -4])
+    counts = np.bincount(np.abs(indices), flat[indices] ** 3)
+    twice = np.concatenate([u, u, np.ones_like(u)]) * np.vstack([u[::-1], u + u, u])
+    chosen = np.where(u > 1, u * u, -u)[:, 1:].T @ np.concatenate([u, u], axis=1)
+    np.add.at(counts, [1, 1], flat[:2] * counts[3])
+    return score(counts**2, twice, np.sin(chosen), flat[flat > 1] * flat[flat > 1][::-1])
+
+
+def with_numbers(u):
+    total = 1.0
+    for row in u:
+        total = total * row[0] / (1 + np.dot(row, row)) + row[1] ** 2
+        u = u * (0.9 + 0.01 * total)
+    return score(u * total, abs(np.fft.fft(u) * (1 + 2j)))
+
+
+@pytest.mark.parametrize("fn", [halos, crossed, collectives, rearranged, with_numbers])
+def test_the_gradient_equals_central_differences(fn, at_once):
+    assert_unwound(fn, 6, 4)
+
+
+def test_single_precision(at_once):
+    gradient = mpiad.grad(halos)
+    u = random(6, 4).astype(np.float32)
+    first, second = gradient(u), gradient(u)
+    assert second.dtype == np.float32
+    np.testing.assert_allclose(second, first, rtol=1e-4, atol=1e-6)
+    assert mpiad.stats(gradient).unwound == 1
+
+
+def test_a_long_table_lookup(at_once):
+    indices = np.sort(np.random.default_rng(rank).integers(-7, 7, 5000))
+    assert_unwound(lambda table: score(np.sin(table[indices])), 7)
+
+
+def test_nothing_is_computed_again_once_it_is_known_what_to_save(at_once, monkeypatch):
+    gradient, computed = mpiad.grad(migrating), []
+    gradient(random(300))
+    compute = unwound.Fragment.compute
+    monkeypatch.setattr(unwound.Fragment, "compute", lambda *x: computed.append(compute(*x)))
+    gradient(random(300, seed=1))
+    assert mpiad.stats(gradient).unwound == 1
+    assert len(computed) < 5
+
+
+def test_a_pullback_outlives_the_arrays_of_the_run(at_once):
+    def fn(u):
+        return np.sin(u * comm.sendrecv(u, right, source=left))
+
+    u, bar = random(5), random(5, seed=1)
+    expected = mpiad.vjp(fn, u)[1](bar)
+    output, pullback = mpiad.vjp(fn, u)
+    output[:] = u[:] = np.nan
+    for _ in range(2):
+        np.testing.assert_allclose(pullback(bar), expected, rtol=1e-12)
+    assert mpiad.stats(fn).unwound == 1
+
+
+def test_kinks_are_settled_by_blocks(at_once):
+    gradient = mpiad.grad(lambda u: comm.allreduce(np.sum(np.maximum(u, 0) + np.minimum(u, 0))))
+    gradient(random(4))
+    np.testing.assert_allclose(gradient(random(4) * (rank != 1)), 1)
+    np.testing.assert_allclose(gradient(random(4)), 1)
+    assert mpiad.stats(gradient).unwound == 1
+
+
+def test_a_lost_derivative_is_still_an_error(at_once):
+    def fn(u, weight):
+        return score(u * u + weight * scipy.special.struve(0, u))
+
+    gradient = mpiad.grad(fn)
+    gradient(random(4), 0.0)
+    with pytest.raises(mpiad.LostDerivative, match="struve"):
+        gradient(random(4), 1.0)
+
+
+def test_results_that_are_not_shared_are_still_an_error(at_once):
+    def fn(u, own):
+        return comm.allreduce(u @ u) + (u.sum() if own else np.sum(0.0))
+
+    gradient = mpiad.grad(lambda u, own: fn(u, own))
+    with pytest.raises(mpiad.Error, match="a number of its own"):
+        gradient(random(4), True)
+    gradient(random(4), False)
+    with pytest.raises(mpiad.Error, match="a number of its own"):
+        gradient(random(4), True)
+
+
+def test_a_new_line_is_audited(at_once):
+    work = np.zeros(5)
+    source = f"lambda: ctypes.memset({work.ctypes.data}, 0, 8)"
+    scribble = eval(source, {"ctypes": ctypes, "__name__": "library"})
+    mpiad.register(scribble, reads_only=True)
+
+    def fn(x, scribbles):
+        work[:] = x * x
+        if scribbles:
+            scribble()
+        return score(work)
+
+    gradient = mpiad.grad(fn)
+    gradient(random(5), False)
+    gradient(random(5), False)
+    assert mpiad.stats(gradient).unwound == 1
+    with pytest.raises(mpiad.Error, match="behind the recorder's back"):
+        gradient(random(5), rank == 1)
+
+
+def test_the_budget_holds(at_once):
+    def fn(u):
+        for _ in range(200):
+            u = np.sin(u)
+        return score(u)
+
+    u, budget = random(5000), 2_000_000
+    gradient = mpiad.grad(fn, memory=budget)
+    gradient(u)
+    tracemalloc.start()
+    found = gradient(u)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2 * budget < 200 * u.nbytes
+    assert_slope(fn, u, found)
+    assert not mpiad.stats(gradient).unwound
