@@ -9,15 +9,16 @@ from mpiad.gradient.special.traced import Judge
 from mpiad.printer import parameters
 from mpiad.printer.parameters import Parameter
 from mpiad.transform import Care
-from mpiad.transform.analysis.dataflow import has_derivative
 
 
 class NearbyChecks(NamedTuple):
     """What may make the sweeps' own gradient wrong at some arguments. All ranks have the same."""
 
     has_kinks: bool
-    may_be_patched: bool
-    tests_equality: bool
+    # A program that does both may have a patched formula.
+    has_tests: bool
+    divides: bool
+    has_a_tolerance: bool
     shortcut: str  # The line of a traced decision that may skip work, if there is one.
     by_slopes: bool  # Whether that cannot be checked by differences.
     epsilon: float
@@ -43,11 +44,8 @@ class NearbyChecks(NamedTuple):
         return f"without_shortcut({nearby}, {self.shortcut!r}{by_slopes})"
 
     def _settling_options(self) -> list[str]:
-        if not self.may_be_patched:
-            return []
-        options = ["may_be_patched=True"]
-        if self.tests_equality:
-            options.append("tests_equality=True")
+        options = ["may_be_patched=True"] * (self.has_tests and self.divides)
+        options += ["has_a_tolerance=True"] * self.has_a_tolerance
         if self.shortcut:  # A loop might never end far from the arguments.
             options.append("reach=0.6")
         return options
@@ -59,7 +57,9 @@ def doubts_of(
     """Find what the module has to check, together with the other ranks of the group."""
     group, is_replicated = evaluation.group, evaluation.invocation.is_replicated
     with group.together(), evaluation.captured.semantics():
-        has_kinks = _has_kinks(program, len(evaluation.captured.outputs))
+        needed = _without_guards(program, len(evaluation.captured.outputs))
+        cares = Care.WATCHFUL, Care.PINNED
+        has_kinks = any(transform.treated(needed, care) is not needed for care in cares)
     replicated = [
         f"[{position}]{path}".replace('"', "'")
         for position, parameter in enumerate(given)
@@ -68,16 +68,14 @@ def doubts_of(
     ]
     shortcut = str(evaluation.shortcut or "")
     by_slopes = bool(shortcut) and evaluation.judge() is Judge.SLOPES
-    may_be_patched = not evaluation.captured.is_recorded and transform.may_be_patched(program)
-    tests = (
-        eqn.invars for eqn in transform.equations(program) if eqn.primitive.name in ("eq", "ne")
-    )
-    tests_equality = any(has_derivative(a) and a is not b for a, b in tests)
-    kinks, patches, equalities = zip(*group.gather((has_kinks, may_be_patched, tests_equality)))
+    questions = transform.has_a_test, transform.divides, transform.has_a_tolerance
+    mine = has_kinks, *(question(needed) for question in questions)
+    kinks, tests, divisions, tolerances = zip(*group.gather(mine))
     return NearbyChecks(
         any(kinks),
-        any(patches),
-        any(equalities),
+        any(tests),
+        any(divisions),
+        any(tolerances),
         shortcut,
         by_slopes,
         evaluation.epsilon,
@@ -85,12 +83,9 @@ def doubts_of(
     )
 
 
-def _has_kinks(program: compat.Program, outputs: int) -> bool:
-    """Whether the outputs pass through a kink or a root. A recording's guards do not count."""
+def _without_guards(program: compat.Program, outputs: int) -> compat.Program:
+    """The part of a program that its outputs need, which a recording's guards are not."""
     needed, _ = compat.trace(
         lambda *args: compat.run(program, *args)[:outputs], *map(compat.shape_of, program.in_avals)
     )
-    needed, _ = compat.without_dead_code(needed)
-    return any(
-        transform.treated(needed, care) is not needed for care in (Care.WATCHFUL, Care.PINNED)
-    )
+    return compat.without_dead_code(needed)[0]

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from mpiad import compat
 from mpiad.execute.kernel_equations import CALL
-from mpiad.gradient.special import cancellation
 from mpiad.printer import kernel_support
 from mpiad.printer.doubts import NearbyChecks
 from mpiad.printer.places import place
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
 
 # With Python's error model, a division by zero would raise where the gradient has no use for it.
 _DECORATOR = '@numba.njit(error_model="numpy")'
-_TAKEN = "value_and_grad", "numba", "cmath", "comm", *vars(kernel_support), *vars(cancellation)
+_TAKEN = "value_and_grad", "numba", "cmath", "comm", *vars(kernel_support)
 
 
 class Kernels:
@@ -52,7 +51,10 @@ class Kernels:
                 keys[kernel]: [_definition(*printed.forward), _definition(*printed.adjoint)]
                 for kernel, printed in self.printed.items()
             }
-        facts = [(x.has_kinks, x.has_tests, x.shortcut) for x in self.printed.values()]
+        facts = [
+            (x.has_kinks, x.has_tests, x.divides, x.has_a_tolerance, x.shortcut)
+            for x in self.printed.values()
+        ]
         shares = group.gather((own, facts))
         self._facts = [fact for _, theirs in shares for fact in theirs]
         self.functions: list[Line] = []
@@ -74,12 +76,13 @@ class Kernels:
 
     def with_theirs(self, doubts: NearbyChecks) -> NearbyChecks:
         """A program's doubts together with its kernels', which decide their tests anew."""
-        has_kinks, has_tests = (any(fact[n] for fact in self._facts) for n in range(2))
+        kinks, tests, divisions, tolerances = (any(x[n] for x in self._facts) for n in range(4))
         return doubts._replace(
-            has_kinks=doubts.has_kinks or has_kinks or has_tests,
-            may_be_patched=doubts.may_be_patched or has_tests,
-            tests_equality=doubts.tests_equality or has_tests,
-            shortcut=doubts.shortcut or next((str(site) for _, _, site in self._facts if site), ""),
+            has_kinks=doubts.has_kinks or kinks or tests,
+            has_tests=doubts.has_tests or tests,
+            divides=doubts.divides or divisions,
+            has_a_tolerance=doubts.has_a_tolerance or tolerances,
+            shortcut=doubts.shortcut or next((str(site) for *_, site in self._facts if site), ""),
         )
 
 

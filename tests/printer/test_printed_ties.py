@@ -1,9 +1,11 @@
 """Printed adjoints at ties where an entry alone cannot be judged."""
 
+import itertools
 import runpy
 
 import jax
 import jax.numpy as jnp
+import numba
 import numpy as np
 import pytest
 from mpi4py import MPI
@@ -77,3 +79,66 @@ def test_a_true_kink_beside_kinks_that_cancel_is_printed_at_their_tie(xp, printe
         return xp.maximum(x[0], 0) + xp.maximum(x[1], 0) + xp.log1p(xp.exp(-abs(x[1])))
 
     np.testing.assert_allclose(printed(fn, xp.zeros(2))(np.zeros(2)), 0.5, rtol=1e-3)
+
+
+@numba.njit
+def patched_kernel(x, k, centre):
+    total = 0.0
+    for v in x:
+        r = k * (v - centre)
+        if r > 0 or r < 0:
+            total += 6 * (r - np.sin(r)) / (k * r * r)
+        total += np.tanh(v - centre)
+    return total
+
+
+def test_a_formula_that_cancels_in_a_kernel(printed):
+    gradient = printed(patched_kernel, np.array([2.0]), 1.0, 0.5)
+    for centre, k in itertools.product((0.0, 0.7), (1.0, 0.1, 1e-3, 1e-6, 1e-8)):
+        try:
+            found = gradient(np.array([centre]), k, centre)
+        except ValueError as error:
+            assert "cancels too much" in str(error)
+            assert k < 0.1
+        else:
+            np.testing.assert_allclose(found, 2, rtol=1e-3, err_msg=f"{k=}")
+
+
+def test_a_formula_that_cancels_in_a_module_whose_file_is_gone(printed, tmp_path):
+    def fn(x):
+        safe = jnp.where(x == 0, 1, x)
+        return jnp.sum(jnp.where(x == 0, 0, (1 - jnp.cos(safe)) / safe))
+
+    with jax.enable_x64():
+        gradient = printed(fn, jnp.ones(2))
+    (tmp_path / "adjoint.py").unlink()
+    np.testing.assert_allclose(gradient(np.zeros(2)), 0.5, rtol=1e-4)
+
+
+@pytest.mark.ranks(2)
+def test_a_formula_that_cancels_in_a_sum_over_the_ranks(tmp_path):
+    def fn(x):
+        safe = jnp.where(x == 0, 1, x)
+        total = mpiad.ops.allreduce(jnp.ones(1) if MPI.COMM_WORLD.rank else safe**2 / 2, MPI.SUM)
+        return jnp.sum(jnp.where(x == 0, 0, (total - 1) / safe))
+
+    with jax.enable_x64():
+        source = mpiad.adjoint_source(fn, jnp.ones(1), objective="mean", replicated=0)
+    source.save(path := tmp_path / f"adjoint_{MPI.COMM_WORLD.rank}.py")
+    _, found = runpy.run_path(str(path))["value_and_grad"](np.zeros(1))
+    np.testing.assert_allclose(found, 0.5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("xp", [np, jnp])
+def test_a_bend_close_to_a_tie_is_not_crossed(xp, printed):
+    def absorbed(x):
+        u = xp.exp(x) - 1
+        return xp.sum(xp.maximum(u, 0) + xp.log1p(xp.exp(-abs(u))))
+
+    def bent(x):
+        return xp.sum(xp.maximum(x, 0) + xp.minimum(x, 0) + 2 * (x - 1e-12 * xp.tanh(1e12 * x)))
+
+    for fn, slope in ((absorbed, 0.5), (bent, 1)):
+        with jax.enable_x64():
+            gradient = printed(fn, xp.ones(2))
+        np.testing.assert_allclose(gradient(np.zeros(2)), slope, rtol=1e-4)

@@ -13,6 +13,7 @@ from mpiad.kernels.form import KernelFunction, Kind, Let, SideEffect, Var, slice
 from mpiad.kernels.write import writing
 from mpiad.kernels.write.naming import Names
 from mpiad.kernels.write.tidying import Tidy, tidied
+from mpiad.transform import Care
 
 
 class ParameterRole(NamedTuple):
@@ -40,6 +41,8 @@ class Printed(NamedTuple):
     may_raise: bool
     has_kinks: bool
     has_tests: bool  # Whether it compares active data.
+    divides: bool  # Whether it has an active divisor, or a root.
+    has_a_tolerance: bool
     shortcut: Site | None  # A test that may skip work, or end a solver.
 
 
@@ -86,14 +89,17 @@ def printed(
         for let in lets
         if let.result in activity.active
     )
-    shortcut = activity.exit or next((let.site for let, found in doubts if found[1:]), None)
+    tolerance = next((let.site for let, found in doubts if found[1:]), None)
     roles = list(map(role, parameters, forward.function.args.args))
     of_tables = parameters[len(parameters) - len(tables) :]
     lends = not {*map(memories.of, results)}.isdisjoint(map(memories.of, of_tables))
     may_raise = any(isinstance(statement, SideEffect) for statement in walk(body))
-    return Printed(
-        forward, reverse, takes, roles, tables, lends, may_raise, has_kinks, bool(doubts), shortcut
+    divides = any(
+        slopes.division(let, activity.active, Care.PINNED) or let.rule in ("sqrt", "arccos")
+        for let in lets
     )
+    facts = may_raise, has_kinks, bool(doubts), divides, bool(tolerance), activity.exit or tolerance
+    return Printed(forward, reverse, takes, roles, tables, lends, *facts)
 
 
 def _plain(tidy: Tidy) -> Tidy:

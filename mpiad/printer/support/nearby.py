@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from mpiad.gradient.special.cancellation import before_noise
-from mpiad.printer.support.shaking import ShakenSweeps
+from mpiad.gradient.special.closer import CloserLook
+from mpiad.gradient.special.rounding import RoundingLadder
+from mpiad.printer.support.shaking import routed_sweeps
 
 
 class Nearby:
@@ -46,34 +47,39 @@ class Nearby:
         return self.value, found[self.argnums]
 
     def settled(
-        self, may_be_patched: bool = False, tests_equality: bool = False, reach: float = np.inf
+        self, may_be_patched: bool = False, has_a_tolerance: bool = False, reach: float = np.inf
     ) -> "Nearby":
         """Correct the entries of the gradient where both sides agree on another slope.
 
-        At a tie, the sweeps themselves follow a convention.
+        At a tie, the sweeps themselves follow a convention. No step exceeds `reach`.
         """
         is_open = {path: np.ones(bar.shape, bool) for path, bar in self.gradient.items()}
-        # The second is for a formula that cancels at the first.
-        narrow, wide = self.epsilon**0.57, self.epsilon**0.33
-        steps = [narrow, wide]
+        narrow = self.epsilon**0.57
+        steps = [narrow]
         is_kink, is_off = dict(is_open), False
         closest: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+
+        def side(step: float) -> Any:
+            found = self.side(step)
+            # The slope that counts is the one beyond a tolerance.
+            if abs(step) < narrow or has_a_tolerance or not isinstance(found, dict):
+                return found
+            return self.closer(found, step, may_be_patched)
+
         for step in steps:
-            one = self.side(step)
+            one = side(step)
             if isinstance(one, dict) and not self.anywhere(
                 is_open[p] & self.differs(one, p) for p in is_open
             ):
                 break
-            other = self.side(-step)
-            if step <= narrow and isinstance(one, ValueError) and isinstance(other, ValueError):
+            other = side(-step)
+            if isinstance(one, ValueError) and isinstance(other, ValueError):
                 if step < narrow:
                     return self.on_its_path(one)
-                steps[1] = 16 * self.epsilon  # The branches may only be close to a tie.
+                steps.append(16 * self.epsilon)  # The branches may only be close to a tie.
             if isinstance(one, dict) != isinstance(other, dict):
                 one, other = (
-                    (one, self.side(4 * step))
-                    if isinstance(one, dict)
-                    else (other, self.side(-4 * step))
+                    (one, side(4 * step)) if isinstance(one, dict) else (other, side(-4 * step))
                 )
             for path, bar in (
                 self.gradient.items() if isinstance(one, dict) and isinstance(other, dict) else ()
@@ -94,10 +100,31 @@ class Nearby:
                 break
         if self.anywhere([is_off]):
             self.without_a_mixture(closest, is_kink)
-        is_in_doubt = may_be_patched and (
-            self.may_be_at_a_tie() or (tests_equality and not self.is_steady())
+        return self.beyond_rounding(reach) if may_be_patched and self.has_a_tie() else self
+
+    def closer(self, gradient: dict[str, Any], step: float, may_be_patched: bool) -> Any:
+        """Return the gradient after a step, or closer if a kink or a bend lies in between."""
+        has_zeros = self.anywhere(np.equal(x, 0) for x in self.variables())
+        is_coarse = self.epsilon > np.finfo(np.float32).eps
+        if is_coarse or not (
+            has_zeros or self.anywhere(self.differs(gradient, p) for p in gradient)
+        ):
+            return gradient
+        far, sign = self.joined(gradient), np.sign(step)
+
+        def plain(distance: float) -> np.ndarray:
+            return far if distance == abs(step) else self.joined(self.there(sign * distance))
+
+        @functools.cache
+        def shaken(distance: float) -> np.ndarray:
+            return self.routed(sign * distance, shakes=True)[0]
+
+        look = CloserLook(
+            plain, shaken, shaken, self.largest, abs(step), self.epsilon, may_be_patched
         )
-        return self.beyond_rounding(reach) if is_in_doubt else self
+        with np.errstate(all="ignore"):
+            found = look.corrected(far, np.isfinite(far), 0, has_zeros)
+        return None if found is None else self.parted(found)
 
     def without_a_mixture(
         self, sides: dict[str, tuple[np.ndarray, np.ndarray]], is_kink: dict[str, np.ndarray]
@@ -119,18 +146,15 @@ class Nearby:
             for path, (one, _) in sides.items():
                 self.gradient[path] = np.where(is_kink[path], one, self.gradient[path])
 
-    def is_steady(self) -> bool:
-        """Return whether the gradients further out, where formulas have digits, lead back here."""
-        near, far = (self.there(self.epsilon**0.16 / shrink) for shrink in (16, 4))
-        return not self.anywhere(self.differs({p: (4 * near[p] - far[p]) / 3}, p) for p in near)
+    def has_a_tie(self) -> bool:
+        """Return whether a test changes its outcome close by."""
+        here, there = (self.routed(step, shakes=False)[1] for step in (0, self.epsilon**0.57))
+        return self.anywhere([here != there])
 
     def may_be_at_a_tie(self) -> bool:
         """Return whether an argument has zeros or equal neighbours, or the least step matters."""
-        usual, side, flags = self.leaves(self.first), self.there(16 * self.epsilon), []
-        self.mapped(
-            lambda path, x, bar: flags.extend([np.equal(x, 0), np.diff(np.ravel(x)) == 0]),
-            self.first,
-        )
+        usual, side = self.leaves(self.first), self.there(16 * self.epsilon)
+        flags = [flag for x in self.variables() for flag in (x == 0, np.diff(x) == 0)]
         return self.anywhere([*flags, *(~self.is_close(side[path], usual[path]) for path in side)])
 
     def on_its_path(self, reason: ValueError) -> "Nearby":
@@ -153,62 +177,52 @@ class Nearby:
 
         No step exceeds `reach`.
         """
+        found, start = self.joined(self.gradient), self.epsilon**0.57
 
-        def joined(gradient: dict[str, np.ndarray]) -> np.ndarray:
-            return np.concatenate([[], *map(np.ravel, gradient.values())])
+        def limits(sign: int) -> tuple[np.ndarray, np.ndarray]:
+            """Return one side's limits, and which of them rounding has spoiled close by."""
 
-        def at(sign: int, step: float) -> np.ndarray:
-            return joined(self.there(sign * step)) if step < reach else np.nan * found
+            def plain(step: float) -> np.ndarray:
+                return self.joined(self.there(sign * step)) if step < reach else np.nan * found
 
-        def largest(x: np.ndarray) -> float:
-            return float(
-                self.comm.allreduce(np.abs(x).max(initial=0, where=np.isfinite(x)), MPI.MAX)
-            )
+            def shaken(step: float) -> np.ndarray:
+                return self.routed(sign * step, shakes=True)[0] if step < reach else np.nan * found
 
-        found = joined(self.gradient)
-        one = before_noise(functools.partial(at, 1), found, self.epsilon, largest)
-
-        def rounding(step: float) -> np.ndarray:
-            """Return what rounding does to each entry. It is infinite if it makes one NaN."""
-            plain, sweeps = at(1, step), self.sweeps
-            self.sweeps = ShakenSweeps(sweeps)
-            shaken = np.array([at(1, step), at(1, step)])  # Each has other errors.
-            self.sweeps = sweeps
-            is_revived = np.isnan(plain) & np.isfinite(shaken).any(0)
-            return np.where(is_revived, np.inf, np.fmax.reduce(np.abs(shaken - plain)) / 32)
-
-        # An entry that has shown no noise may have rounded to a constant all the way out.
-        step = self.epsilon**0.16 / 16
-        bound = (3e-4 if self.epsilon < 1e-10 else 5e-2) * largest(np.append(found, one))
-        with np.errstate(all="ignore"):
-            error = rounding(step)
-            is_lost = np.isnan(one) & (error > bound)
-            if self.anywhere([is_lost]):
-                is_lost &= rounding(step / 16) >= 4 * error
-        if self.anywhere([np.isinf(one), is_lost]):
-            raise ValueError(
-                "A formula that is patched here cancels too much for a slope. Write it in a form"
-                " that does not cancel, or start from other arguments."
-            )
-        if self.anywhere([np.isfinite(one)]) and self.side(self.epsilon**0.16 / 16):
-            other = before_noise(
-                functools.partial(at, -1),
-                closest := at(-1, self.epsilon**0.57),
-                self.epsilon,
-                largest,
-            )
-            other = np.where(np.isnan(other), closest, other)
-            # Or the other side is outside the domain.
-            agrees = ~(np.abs(one - other) > 0.1 * np.abs(one))
-            found = np.where(
-                np.isnan(one), found, np.where(agrees, one, joined(self.leaves(self.first)))
-            )
-            for path, bar in self.gradient.items():
-                part, found = np.split(found, [bar.size])
-                self.gradient[path] = (part if np.iscomplexobj(bar) else part.real).reshape(
-                    bar.shape
+            ladder = RoundingLadder(plain, shaken, 32, start, self.epsilon, self.largest)
+            if not ladder.cancels():
+                return plain(start), np.zeros(found.shape, bool)
+            entries, is_spoiled, distance = ladder.estimate()
+            if self.anywhere([is_spoiled & np.isinf(entries)]):
+                raise ValueError(
+                    "A formula that is patched here cancels too much for a slope. Write it in a"
+                    " form that does not cancel, or start from other arguments."
                 )
+            if self.side(sign * min(distance, reach)) is None:  # The function jumps.
+                entries = np.nan * entries
+            return entries, is_spoiled
+
+        with np.errstate(all="ignore"):
+            (one, is_spoiled), (other, is_spoiled_too) = limits(1), limits(-1)
+            # A side may be outside the domain.
+            one, other = np.where(np.isnan(one), other, one), np.where(np.isnan(other), one, other)
+            usual = self.joined(self.leaves(self.first))
+            is_a_kink = np.abs(one - other) > 0.1 * np.abs(one) + 1e-3 * self.largest(one)
+            is_between = np.abs(2 * usual - one - other) <= np.abs(one - other)
+            stands = np.isnan(one) | (is_a_kink & is_between)
+        corrected = np.where(stands, usual, np.where(is_spoiled, one, other))
+        self.gradient = self.parted(np.where(is_spoiled | is_spoiled_too, corrected, found))
         return self
+
+    def routed(self, step: float, shakes: bool) -> tuple[np.ndarray, int]:
+        """Return the gradient of `routed_sweeps` after a step, and the hash of their tests."""
+        sweeps = self.sweeps
+        self.sweeps, state = routed_sweeps(sweeps, shakes)
+        state[:] = shakes, 0
+        self.comm.name = "unchecked"  # Made-up errors must not count as another path.
+        try:
+            return self.joined(self.moved(step)[1]), int(state[1])
+        finally:
+            self.sweeps, self.comm.name = sweeps, ""
 
     def side(self, step: float) -> Any:
         """Return the gradient after a step.
@@ -264,7 +278,7 @@ class Nearby:
                 * (a + 0.5j * b if x.dtype.kind == "c" else a)
                 * np.where(has_signs & (c < 1), -1, 1)
             )
-            return (x + step * changes[path]).astype(x.dtype)
+            return (x + CloserLook.steps(x, step) * changes[path]).astype(x.dtype)
 
         args = dict(enumerate(self.args)) | self.mapped(move, self.first)
         value, gradient = self.sweeps(*args.values(), *self.comms)
@@ -298,6 +312,26 @@ class Nearby:
         found: dict[str, Any] = {}
         self.mapped(lambda path, x, bar: found.setdefault(path, bar), gradient)
         return found
+
+    def variables(self) -> list[np.ndarray]:
+        """Return the entries of each differentiated leaf, in one row."""
+        found: list[np.ndarray] = []
+        self.mapped(lambda path, x, bar: found.append(np.ravel(x)), self.first)
+        return found
+
+    def joined(self, gradient: dict[str, np.ndarray]) -> np.ndarray:
+        return np.concatenate([[], *map(np.ravel, gradient.values())])
+
+    def parted(self, entries: np.ndarray) -> dict[str, np.ndarray]:
+        """Return the gradient that `joined` would make these entries of."""
+        gradient = {}
+        for path, bar in self.gradient.items():
+            part, entries = np.split(entries, [bar.size])
+            gradient[path] = (part if np.iscomplexobj(bar) else part.real).reshape(bar.shape)
+        return gradient
+
+    def largest(self, x: np.ndarray) -> float:
+        return float(self.comm.allreduce(np.abs(x).max(initial=0, where=np.isfinite(x)), MPI.MAX))
 
     def is_close(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return np.abs(a - b) <= min(0.1, 10 * self.epsilon**0.4) * np.abs(b).max(

@@ -69,6 +69,8 @@ def module(
     name = f"adjoint_support_{hashlib.blake2b(text.encode(), digest_size=4).hexdigest()}.py"
     loaded = {"SUPPORT": f"runpy.run_path(str(Path(__file__).with_name({name!r})))"}
     loaded |= {helper: f"SUPPORT[{helper!r}]" for helper in apart}
+    if "Nearby" in apart:  # It reads the sweeps' source, and the file may change once it is loaded.
+        loaded["__source__"] = "Path(__file__).read_text('utf-8')"
     return _file(summary, own, {**loaded, **constants}, used - set(apart)), {name: text}
 
 
