@@ -1108,7 +1108,7 @@ BEYOND_A_TIE = {  # Each has the slope 1 at zero, and another one beyond the dis
 )
 def test_a_kink_or_a_bend_close_to_a_tie_is_not_crossed(name, xp, staged):
     def fn(x, start, c):
-        return xp.sum(BEYOND_A_TIE[name](xp, x - start, c))
+        return 1e4 + xp.sum(BEYOND_A_TIE[name](xp, x - start, c))
 
     gradient = staged(local(mpiad.grad, fn))
     with jax.enable_x64():

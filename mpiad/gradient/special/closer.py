@@ -62,7 +62,7 @@ class CloserLook:
     ) -> np.ndarray | None:
         """Return the limit with its open entries checked, or None if the derivative has no bound.
 
-        `noise` is what rounding may do to any entry.
+        An entry below `noise` may be nothing but rounding, so it does not count as growing.
         """
         largest, far = self._largest, self._plain(self._step)
         size = max(largest(limit), largest(far * is_open))
@@ -74,13 +74,13 @@ class CloserLook:
             close = self._plain(distance)
             # An entry may be anywhere on the way from `far` to the limit.
             detour = np.abs(far - close) + np.abs(close - limit) - np.abs(far - limit)
-            agrees = detour / 2 <= relative * size + noise
+            agrees = detour / 2 <= relative * size
             if largest(is_open & ~agrees & np.isfinite(close)):
                 further, peak = self._plain(self.FURTHER * distance), largest(close * is_open)
-                slack = relative * max(size, peak) + noise
+                slack = relative * max(size, peak)
                 drift = np.abs(further - close) - self.STEADY * np.abs(close - limit)
                 is_unsteady = is_open & (drift > slack)
-                grows = peak > max(4 * size, self.GROWING * largest(further * is_open))
+                grows = peak > max(4 * size + noise, self.GROWING * largest(further * is_open))
                 if grows or not largest(is_unsteady):
                     is_sound = self._sound_entries(distance, close, is_open, slack)
                     if largest(is_sound & is_unsteady):
