@@ -258,6 +258,11 @@ class Session:
             self.assign(result, self.converted(self.operand(number), type_of(result)))
         return result
 
+    def may_forget(self, result: object) -> bool:
+        """Whether a result that has no derivative needs no node, since nothing would check it."""
+        is_an_array = type(result) is ndarray and result.ndim > 0 and result.dtype.kind in "bi"
+        return is_an_array and not self.keeps_guards and not self.decisions.masks.are_followed
+
     def guard(self, value: Value, expected: object) -> None:
         """Note that the recording is right only while the value is as `expected`."""
         if value.data is None:

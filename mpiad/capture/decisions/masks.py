@@ -51,6 +51,11 @@ class Masks:
         self._uses: dict[Value, list[Uses]] = {}
         self._pending: Uses | None = None
 
+    @property
+    def are_followed(self) -> bool:
+        """Whether any mask comes from a tie, or the next one will."""
+        return bool(self._uses or (self._pending and self._pending.is_watched))
+
     def uses(self, outcome: object) -> Uses | None:
         """Start to follow a comparison's `outcome`, if it is a mask. `made` must get it next."""
         is_array = type(outcome) is np.ndarray and outcome.ndim > 0

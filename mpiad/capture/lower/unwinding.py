@@ -10,6 +10,7 @@ is, since the tape has what each has brought.
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from operator import itemgetter
@@ -34,6 +35,7 @@ from mpiad.trace import tape_ops
 from mpiad.trace.tape import Node, Type, Value
 from mpiad.trace.whole_blocks import as_block
 
+_FEW_NODES = 16  # A line with no more is taken to be in no loop.
 _NEW, _SAME, _TOTAL = Gives.NEW, Gives.SAME, Gives.TOTAL
 
 
@@ -55,7 +57,7 @@ def unwound(
         lesson.audited.clear()
         return None
     lesson.fits = walk.computed_bytes <= residuals.room
-    if not lesson.fits or not walk.lines <= lesson.audited:
+    if not lesson.fits or not lesson.audited.issuperset(walk.lines):
         return None
     return UnwoundChain(walk.plan, seeds, outputs, partial(ending, nodes, seeds, outputs))
 
@@ -65,10 +67,10 @@ def teach(
 ) -> None:
     """Add to the lesson what a tape shows, whose forward sweep has passed the audit."""
     try:
-        walk = _Walk(nodes, outputs, {}, lesson, computes=False)
+        _Walk(nodes, outputs, {}, lesson, computes=False)
     except NoRule:
         return
-    lesson.audited |= {node.site for node in nodes} | walk.lines | unknown_lines
+    lesson.audited.update([node.site for node in nodes], unknown_lines)
 
 
 class _Walk:
@@ -86,7 +88,7 @@ class _Walk:
         computes: bool = True,
     ) -> None:
         self.plan = Plan(known)
-        self.lines: set[Site] = set()  # Those of the nodes that were visited.
+        self.lines: list[Site] = []  # Those of the nodes that were visited, so far.
         self.computed_bytes = 0
         self._steps, self._known, self._computes = self.plan.steps, known, computes
         self._lesson = lesson
@@ -94,10 +96,11 @@ class _Walk:
         self._requests: dict[tuple[int, np.dtype], Requests] = {}  # By their contexts' identities.
         self._awaited: set[Hashable] = set(outputs)  # The keys that are reached or missing.
         self._missing: set[Hashable] = set()
-        self._worth_saving: set[Hashable] = set()  # Those that saving them could spare.
-        self._learnt: list[Node] = []
+        # The missing keys that are worth saving, each with the line of a pull that reads it.
+        self._worth_saving: dict[Hashable, Site | None] = {}
+        self._unsaved: list[tuple[Node, Site | None]] = []  # The nodes that made those.
         self._walk(nodes)
-        lesson.want(self._learnt, was_followed=computes)
+        self._teach()
         self.plan.note_dtypes([*self._fragments.dtypes, *(dtype for _, dtype in self._requests)])
 
     def _walk(self, nodes: Sequence[Node]) -> None:
@@ -116,7 +119,7 @@ class _Walk:
             mpi._icollective: self._icollective,
             mpi._wait_collective: self._translated,
         }
-        is_idle, visit, translated = self._awaited.isdisjoint, self.lines.add, self._translated
+        is_idle, visit, translated = self._awaited.isdisjoint, self.lines.append, self._translated
         for node in reversed(nodes):
             function = node.op.function
             if function in of_messages:
@@ -131,6 +134,17 @@ class _Walk:
             elif function is as_block:  # It may send messages of its own.
                 raise NoRule
 
+    def _teach(self) -> None:
+        lesson = self._lesson
+        visits = Counter(self.lines if self._unsaved else ())
+        tried = set(lesson.readers) if self._computes else set()
+        for node, reader in self._unsaved:
+            is_rare = reader and visits[reader] <= _FEW_NODES < visits[node.site]
+            if reader and is_rare and reader not in tried:
+                lesson.readers.add(reader)
+            else:
+                lesson.want_results_like(node)
+
     def _reader(self, keys: Sequence[Hashable]) -> Callable[[Known], Iterable[Any]]:
         """What a pull reads these keys with."""
         known = self._known
@@ -140,7 +154,7 @@ class _Walk:
             if type(key) is Value and key.data is not None:
                 known[key] = key.data
             else:
-                self._worth_saving.add(key)
+                self._worth_saving[key] = self.lines[-1]
                 self._need(key)
         return partial(_read, keys)
 
@@ -185,14 +199,14 @@ class _Walk:
             if not self._missing.intersection(made) <= {*node.outputs}:
                 raise NoRule
             return
-        sought = self._worth_saving.intersection(made)
-        was_tried = self._computes and self._lesson.wants_all_like(node)
+        sought = self._worth_saving.keys() & made
+        was_tried = self._computes and self._lesson.wants_results_like(node)
         if sought and sought <= {*node.outputs} and not was_tried:
-            self._learnt.append(node)
+            self._unsaved += [(node, self._worth_saving[key]) for key in sought]
             if not self._computes:
                 return
         elif sought:  # The run has no such array, or never shows it.
-            self._worth_saving.update(node.inputs)
+            self._worth_saving.update(dict.fromkeys(node.inputs))
         self._missing.difference_update(made)
         for value in node.inputs:
             self._need(value)

@@ -3,10 +3,12 @@
 Which those are is known only once the tape is complete. So the recording goes by what an earlier
 one needed: the results of the same *kinds* of node, where a kind is a line and a function. A wrong
 guess costs only time, since a value that was not saved is computed again.
+
+A line that runs once, such as the objective's, needs only the last of a loop's many results. Its
+operands are saved as it reads them instead.
 """
 
-from collections import Counter, defaultdict, deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,8 +16,6 @@ import numpy as np
 from mpiad.errors import Site
 from mpiad.trace import tape_ops
 from mpiad.trace.tape import Node, Op, Tape, Value
-
-_FEW = 4  # If no more results of a kind are needed, they are taken to be its last.
 
 
 def _function_of(op: Op) -> Hashable:
@@ -30,8 +30,9 @@ def _function_of(op: Op) -> Hashable:
 class Lesson:
     """What a function's earlier recordings have shown."""
 
-    # By line, the functions whose results are worth saving, and whether all of those are.
-    wanted: dict[Site, dict[Hashable, bool]] = field(default_factory=dict)
+    # By line, the functions whose results are worth saving.
+    makers: dict[Site, set[Hashable]] = field(default_factory=dict)
+    readers: set[Site] = field(default_factory=set)  # The lines whose operands are.
     # The lines of the recordings whose forward sweeps gave the function's own result.
     audited: set[Site] = field(default_factory=set)
     fits: bool = True  # Until what was saved and computed has exceeded the budget.
@@ -40,20 +41,11 @@ class Lesson:
     def is_of_use(self) -> bool:
         return bool(self.audited) and self.fits
 
-    def wants_all_like(self, node: Node) -> bool:
-        return self.wanted.get(node.site, {}).get(_function_of(node.op), False)
+    def wants_results_like(self, node: Node) -> bool:
+        return _function_of(node.op) in self.makers.get(node.site, ())
 
-    def want(self, nodes: Iterable[Node], was_followed: bool) -> None:
-        """Learn that the results of these nodes were needed, and had not been saved.
-
-        If the lesson `was_followed` then, the last few of a kind have not been enough.
-        """
-        kinds = Counter([(node.site, _function_of(node.op)) for node in nodes])
-        for (site, function), count in kinds.items():
-            functions = self.wanted.setdefault(site, {})
-            is_known = function in functions
-            functions[function] = count > _FEW or functions.get(function, False)
-            functions[function] |= was_followed and is_known
+    def want_results_like(self, node: Node) -> None:
+        self.makers.setdefault(node.site, set()).add(_function_of(node.op))
 
 
 class Residuals:
@@ -62,28 +54,24 @@ class Residuals:
     def __init__(self, tape: Tape, lesson: Lesson, budget: float) -> None:
         self.saved: dict[Hashable, np.ndarray] = {}
         self.room = budget
-        self.wanted = lesson.wanted
+        self.makers, self.readers = lesson.makers, lesson.readers
         self._entries = tape.entries
-        self._latest = defaultdict[Hashable, deque[Value]](deque)  # By kind, if a few are wanted.
 
     def offer(self, value: Value, real: object) -> None:
         """Do what `offer_result` does, if the tape's last node has made the value."""
         node = self._entries[-1]
-        if type(node) is Node and node.site in self.wanted and value in node.outputs:
+        if type(node) is Node and node.site in self.makers and value in node.outputs:
             self.offer_result(node.op, node.site, value, real)
 
     def offer_result(self, op: Op, site: Site, value: Value, real: object) -> None:
-        """Save what the result of an operation really is, if it is wanted. Its line must be."""
-        wants_all = self.wanted[site].get(function := _function_of(op))
-        if wants_all is None or self.room <= 0 or value in self.saved:
-            return
-        copy = np.array(real, order="C")
-        if (copy.shape, copy.dtype) != value.type:
-            return
-        self.saved[value] = copy
-        self.room -= copy.nbytes
-        if not wants_all:
-            latest = self._latest[site, function]
-            latest.append(value)
-            if len(latest) > _FEW:
-                self.room += self.saved.pop(latest.popleft()).nbytes
+        """Save the result of an operation if it is wanted. Its line must be among the makers."""
+        if _function_of(op) in self.makers[site]:
+            self.save(value, real)
+
+    def save(self, value: Value, real: object) -> None:
+        """Keep a copy of what a value really is, if there is room."""
+        if self.room > 0 and value not in self.saved:
+            copy = np.array(real, order="C")
+            if (copy.shape, copy.dtype) == value.type:
+                self.saved[value] = copy
+                self.room -= copy.nbytes

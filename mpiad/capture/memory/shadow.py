@@ -335,13 +335,15 @@ class Shadow:
                 tape.settle()
             tape.site = site
             if owner is array and array.shape == buffer.type[0] and array.flags.c_contiguous:
+                if self.residuals and site in self.residuals.readers:
+                    self.residuals.save(buffer.value, array)
                 return buffer.value
             if box := self._box(buffer, array):
                 region, starts, type = box
                 if region.is_identity:
                     return buffer.value
                 value = tape.emit(region.read, (buffer.value, starts), type)
-                if self.residuals and site in self.residuals.wanted:
+                if self.residuals and site in self.residuals.makers:
                     self.residuals.offer_result(region.read, site, value, array)
                 return value
         elif array.dtype not in TRACKED_DTYPES:
@@ -434,7 +436,13 @@ class Shadow:
                 self.tape.settle()
             if self.residuals and key.dtype.char in "?l":  # Positions pay only if used again.
                 op = tuple.__new__(Op, (tape_ops.select, (("shape", result.shape),)))
-                self.define(result, op, (buffer.value, self.tape.constant(key)))
+                is_mask = key.dtype.char == "?"  # A copy is cheaper than a search for an equal one.
+                kept = (
+                    Value((key.shape, key.dtype), key.copy())
+                    if is_mask
+                    else self.tape.constant(key)
+                )
+                self.define(result, op, (buffer.value, kept))
             else:
                 positions = self._selected(0, array.shape, (1,), key)
                 self.define(result, _GATHER, (buffer.value, positions))
@@ -451,7 +459,7 @@ class Shadow:
         if has_cells is None:
             return False
         value = self.tape.emit(op, operands, (array.shape, dtype))
-        if self.residuals and self.tape.site in self.residuals.wanted:
+        if self.residuals and self.tape.site in self.residuals.makers:
             self.residuals.offer_result(op, self.tape.site, value, array)
         key = id(array)
         if (

@@ -84,6 +84,8 @@ def copy(session: Session, call: Call) -> Any:
     value = value or session.operand(source)
     if type_of(result)[1].kind == "b":
         session.tests_for_zero(source, value)
+    if session.may_forget(result):
+        return result
     if np.size(result) == 1:
         value = session.reshaped(value, np.shape(result))
     return session.assign(result, session.converted(value, type_of(result)))

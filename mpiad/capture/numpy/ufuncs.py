@@ -213,7 +213,8 @@ def note(
     """Note that `result` is `op` of the operands, or for a stepwise op guard that it stays so."""
     if not is_stepwise or not is_representable(result):
         return session.define(result, op, operands)
-    session.guard(session.tape.emit(op, operands, type_of(result)), result)
+    if not session.may_forget(result):
+        session.guard(session.tape.emit(op, operands, type_of(result)), result)
     if isinstance(result, np.ndarray) and session.shadow.find(result):
         session.shadow.write(result, session.tape.constant(result))
     return result
