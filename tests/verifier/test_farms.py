@@ -142,6 +142,43 @@ CORRECT = {
                 comm.isend(value, 0).wait()
                 task = comm.recv(source=0)
         """,
+    "functions, and requests paired with their workers": """
+        def master(queue):
+            pending = []
+            for worker in range(1, size):
+                comm.send(queue.pop(), worker)
+                pending.append((worker, comm.irecv(source=worker)))
+            while pending:
+                place, _ = MPI.Request.waitany([request for _, request in pending])
+                worker, _ = pending.pop(place)
+                if queue: pending.append((worker, comm.irecv(source=worker)))
+                comm.send(queue.pop() if queue else None, worker)
+        def worker():
+            while (task := comm.recv(source=0)) is not None: comm.send(task, 0)
+        def main():
+            worker() if rank else master(list(range(TASKS)))
+        if __name__ == "__main__": main()
+        """,
+    "buffers and Waitany until no request is left": """
+        rooms, requests, total = np.zeros((size, 1)), [MPI.REQUEST_NULL] * size, 0
+        def give(worker, task):
+            comm.Send(np.full(4, task if task < TASKS else -1, float), worker)
+            if task < TASKS: requests[worker] = comm.Irecv(rooms[worker], worker)
+        if rank == 0:
+            for task in range(size - 1): give(task + 1, task)
+            while (worker := MPI.Request.Waitany(requests)) != MPI.UNDEFINED:
+                total, task = total + rooms[worker, 0], task + 1
+                give(worker, task)
+            assert total == sum(range(TASKS))
+        while rank:
+            comm.Irecv(b, 0).Wait()
+            if b[0] < 0: break
+            comm.Send(b[:1], 0)
+        """,
+    "a receive for each task, all posted at once": """
+        if rank == 0: MPI.Request.waitall([comm.irecv() for _ in range(TASKS)])
+        else: [comm.send(task, 0) for task in range(rank - 1, TASKS, size - 1)]
+        """,
     "a sum over a generator": """
         if rank == 0: assert sum(comm.recv() for _ in range(TASKS)) == sum(range(TASKS))
         else: [comm.send(task, 0) for task in range(rank - 1, TASKS, size - 1)]
@@ -268,7 +305,7 @@ def test_seven_workers_and_32_tasks(tmp_path):
 @pytest.mark.parametrize("name", CORRECT)
 def test_a_correct_farm_is_complete(name, tmp_path):
     report = farm(tmp_path, CORRECT[name])
-    assert report.ok and report.is_reduced, str(report)
+    assert report.ok and report.is_reduced and report.runs < 60, str(report)
 
 
 @pytest.mark.parametrize("name", NONBLOCKING)

@@ -112,12 +112,33 @@ class Analysis(BackwardWalk):
             after = self._statement(statement, after) | (self.handlers or NOTHING)
             self.calls.waits_later = waits_later
             if not hasattr(statement, "body"):
-                self.calls.note(statement, after)
+                self._note(statement, after)
         return after
+
+    def _note(self, node: ast.stmt | ast.expr, before: Demands) -> Demands:
+        return self.calls.note(node, before) if self._waits_with_operands(node) else before
+
+    def _waits_with_operands(self, node: ast.AST) -> bool:
+        """Whether a rank may wait in a statement while some of its values are in no variable.
+
+        That is not so in a plain call of the script's, whose arguments are in the callee's.
+        """
+        match node:
+            case ast.Expr(value) | ast.Return(ast.expr() as value):
+                return self._waits_with_operands(value)
+            case ast.Assign(targets, value):
+                return self.calls.blocks_within(targets) or self._waits_with_operands(value)
+            case ast.IfExp(test, body, orelse):
+                return any(map(self._waits_with_operands, (test, body, orelse)))
+            case ast.Call(function) if getattr(function, "attr", "") not in mpi_calls.METHODS:
+                return self.calls.blocks_within(ast.iter_child_nodes(node))
+            case _Element():
+                return self.calls.blocks_within(node.parts)
+        return self.calls.blocks_within([node])
 
     def _header(self, node: ast.expr, needs: Needs, after: Demands) -> Demands:
         self.calls.waits_later = False
-        return self.calls.note(node, self.expression(node, needs, after))
+        return self._note(node, self.expression(node, needs, after))
 
     def _statement(self, node: ast.stmt, after: Demands) -> Demands:
         match node:

@@ -45,7 +45,8 @@ class StateGraph:
             self._depths[state] = depth
             self.untried[state] = set(kinds)
         if len(self._paths) > _MOST_STATES:
-            raise NotShown(f"the ranks can be in more than {_MOST_STATES:,} states that differ")
+            how_many = f"more than {_MOST_STATES:,} states that differ"
+            raise NotShown(f"the ranks can be in {how_many}. Try fewer ranks")
 
     def leave(self, move: Move) -> None:
         if move.state in self.untried:

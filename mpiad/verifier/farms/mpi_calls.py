@@ -23,11 +23,11 @@ from mpiad.verifier.farms.needs import (
     Needs,
     behind,
 )
-from mpiad.verifier.farms.outline import ANY_ITEM, NotShown, PathLink
+from mpiad.verifier.farms.outline import ANY_ITEM, NotShown, PathLink, Span, span
 from mpiad.verifier.farms.walk import BackwardWalk, has_star
 
 # The parts of a message, with which the paths of the needs on one begin.
-DATA, TAG = PathLink(True, "data"), PathLink(True, "tag")
+DATA, TAG, SOURCE = (PathLink(True, part) for part in ("data", "tag", "source"))
 
 
 class _Result(NamedTuple):
@@ -78,15 +78,20 @@ class MpiCalls:
         self.methods: dict[int, set[str]] = defaultdict(set)
         self.received: dict[int, Needs] = defaultdict(frozenset)  # The needs on a line's messages.
         self.positional: dict[int, int] = {}  # The most positional arguments of a receive.
+        self._blocking_spans: set[Span] = set()
         self.blocking = 0  # A count of visits to calls that may block.
         self.waits_later = False  # Whether the statement goes on to one.
 
     def sent(self, lines: Iterable[int]) -> Needs:
         """The needs on what a call on these lines sends."""
         own = set(lines)
-        takers = [self.received.get(to, NONE) for start, to in self._facts.links if start in own]
         is_selective = not own.isdisjoint(self._facts.selective)
-        return NONE.union(*takers, [Need((TAG,), "value")] * is_selective)
+        return NONE.union(*map(self.taken, own), [Need((TAG,), "value")] * is_selective)
+
+    def taken(self, line: int) -> Needs:
+        """The needs on what a line sends that remain once it has matched a receive."""
+        takers = (to for start, to in self._facts.links if start == line)
+        return NONE.union(*(self.received.get(taker, NONE) for taker in takers))
 
     def note(self, node: ast.stmt | ast.expr, before: Demands) -> Demands:
         """Add what a statement demands to its calls', as it may hold some of that on the stack."""
@@ -95,9 +100,14 @@ class MpiCalls:
                 self.demands[line] |= before
         return before
 
+    def blocks_within(self, nodes: Iterable[ast.AST]) -> bool:
+        calls = (part for node in nodes for part in ast.walk(node) if isinstance(part, ast.Call))
+        return any(span(call) in self._blocking_spans for call in calls)
+
     def blocks_at(self, node: ast.Call, after: Demands = NOTHING) -> None:
         self.blocking += 1
         self.waits_later = True
+        self._blocking_spans.add(span(node))
         for line in _lines(node):
             self.demands[line] = self.demands.get(line, NOTHING) | after
 
@@ -218,7 +228,8 @@ class MpiCalls:
             after = of.taken(after, self._walk.outline.variable(status))[1]
         if found["source"] - PEER:
             after |= of.naming()
-        return behind(found["tag"], TAG) | behind(found["count"] and VALUE, DATA), after
+        envelope = behind(found["tag"], TAG) | behind(found["source"] and PEER, SOURCE)
+        return envelope | behind(found["count"] and VALUE, DATA), after
 
     def _reported_in_a_list(
         self, statuses: ast.expr, wanted: Needs, after: Demands

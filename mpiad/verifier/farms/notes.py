@@ -13,9 +13,9 @@ import numpy as np
 
 from mpiad.scripts import Script
 from mpiad.verifier.farms.demands import Analysis
+from mpiad.verifier.farms.outline import Span, span
 
 T = TypeVar("T")
-Position = tuple[int, int, int | None, int | None]
 
 HOOKS = "__mpiad_notes__"  # The global that holds a rank's `RankNotes`.
 _DIGITS, _TINY = 6, 1e-7  # The order of a sum's terms changes its last digits.
@@ -27,15 +27,15 @@ class RankNotes:
     """What one rank's hooks have seen. The witnessed values are those of all ranks."""
 
     def __init__(self, witnessed: set[tuple[int, Hashable]]) -> None:
-        self.iterators: dict[Position, Iterator[object]] = {}
+        self.iterators: dict[Span, Iterator[object]] = {}
         self._witnessed = witnessed
         self._operands: dict[int, list[Hashable]] = {}  # By line, for the test being evaluated.
 
-    def loop(self, position: Position, items: Iterable[T]) -> Iterator[T]:
+    def loop(self, position: Span, items: Iterable[T]) -> Iterator[T]:
         self.iterators[position] = iterator = iter(items)
         return iterator
 
-    def loop_over_a_copy(self, position: Position, items: Iterable[T]) -> Iterator[T]:
+    def loop_over_a_copy(self, position: Span, items: Iterable[T]) -> Iterator[T]:
         """A list that nothing else can change is as good as a tuple, whose state is smaller."""
         return self.loop(position, tuple(items) if type(items) is list else items)
 
@@ -46,10 +46,6 @@ class RankNotes:
     def test(self, line: int, value: T) -> T:
         self._witnessed.add((line, tuple(self._operands.pop(line, ()))))
         return value
-
-
-def position(node: ast.expr) -> Position:
-    return node.lineno, node.col_offset, node.end_lineno, node.end_col_offset
 
 
 def instrumented(script: Script, analysis: Analysis) -> CodeType:
@@ -63,11 +59,11 @@ class _Hooking(ast.NodeTransformer):
         loops = [
             loop for loop in analysis.mattering if isinstance(loop, ast.For | ast.comprehension)
         ]
-        self._loops = {position(loop.iter) for loop in loops}
-        self._tests = set(map(position, analysis.tests | analysis.keys))
-        self._operands = {position(key): key.lineno for key in analysis.keys}
+        self._loops = {span(loop.iter) for loop in loops}
+        self._tests = set(map(span, analysis.tests | analysis.keys))
+        self._operands = {span(key): key.lineno for key in analysis.keys}
         for test in analysis.tests:
-            self._operands |= dict.fromkeys(map(position, _operands(test)), test.lineno)
+            self._operands |= dict.fromkeys(map(span, _operands(test)), test.lineno)
 
     def visit(self, node: ast.AST) -> ast.AST:
         if isinstance(node, ast.JoinedStr):  # Its parts may have the position of the whole.
@@ -76,7 +72,7 @@ class _Hooking(ast.NodeTransformer):
         return self._hooked(node) if isinstance(node, ast.expr) else node
 
     def _hooked(self, node: ast.expr) -> ast.expr:
-        where, hooked = position(node), node
+        where, hooked = span(node), node
         if where in self._operands:
             hooked = _hook("operand", self._operands[where], hooked)
         if where in self._tests:

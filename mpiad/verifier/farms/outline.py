@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
+Span = tuple[int, int, int | None, int | None]  # Where a node is in the source.
 LONGEST_PATH = 4
 
 
@@ -38,6 +39,10 @@ class Place(NamedTuple):
 
     def extended(self, *links: PathLink) -> "Place":
         return Place(self.variable, (*self.path, *links))
+
+
+def span(node: ast.expr) -> Span:
+    return node.lineno, node.col_offset, node.end_lineno, node.end_col_offset
 
 
 def link_for(index: ast.expr) -> PathLink:

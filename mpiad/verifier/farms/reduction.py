@@ -138,7 +138,9 @@ class Farm:
         search = self._search
         seconds = time.monotonic() - search.start
         if search.runs >= search.budget.runs or seconds > _SECONDS_FACTOR * search.budget.seconds:
-            search.doubt = search.doubt or "there are too many states for the budget"
+            search.doubt = (
+                search.doubt or "the ranks can be in too many states that differ. Try fewer ranks"
+            )
             raise _Over
         witnessed: set[tuple[int, Hashable]] = set()
 

@@ -3,7 +3,8 @@
 A rank's part is where it is, what `demands` wants of its variables, the operations of its that are
 outstanding, and the steps that it has made since the oldest send or collective among those. The
 steps tell where it would be if MPI buffered nothing. A message is outstanding, and part of its
-sender's state, until the wait for its receive has returned.
+sender's state, until it has matched. If anything of it is needed, it stays so until the wait for
+its receive has returned.
 """
 
 import ast
@@ -18,9 +19,9 @@ import numpy as np
 from mpiad.mpi_model import ANY, PICKLED, Operation, World
 from mpiad.runtime.mpi import MPI
 from mpiad.verifier.farms import notes
-from mpiad.verifier.farms.mpi_calls import DATA, MpiCalls
+from mpiad.verifier.farms.mpi_calls import DATA, TAG, MpiCalls
 from mpiad.verifier.farms.needs import NAMES, UNFOLLOWED, Demand, Need
-from mpiad.verifier.farms.outline import Function, NotShown, ScopedName
+from mpiad.verifier.farms.outline import Function, NotShown, ScopedName, span
 from mpiad.verifier.farms.views import RankView
 from mpiad.verifier.mpi import Process
 
@@ -50,7 +51,8 @@ class States:
         self._positions: dict[int, Sequence[object]] = {}  # By the id of the script's code.
         self._data: dict[Operation, bytes] = {}  # Of the sends. The model drops it at a match.
         self._wanted: dict[tuple[int, ...], Sequence[Demand]] = {}  # By the lines on a stack.
-        self._sent: dict[int, Sequence[Need]] = {}  # By line.
+        self._sent: dict[int, Sequence[Need]] = {}  # These two are by line.
+        self._needed: dict[int, bool] = {}
 
     def note(self, operation: Operation) -> None:
         if operation.kind == "send":
@@ -83,11 +85,17 @@ class States:
         for process in map(self._processes, world.ranks):
             opened = (transfer.operation for transfer in process.open.values())
             receives = [operation for operation in opened if operation.kind == "receive"]
-            yield from (receive.partner for receive in receives if receive.partner)
+            yield from filter(self._is_needed, filter(None, (op.partner for op in receives)))
             filling = [receive for receive in receives if self._fills_what_matters(receive)]
             if len(filling) > 1:  # A state does not say which buffer belongs to which.
                 line = filling[0].site.line
                 raise NotShown(f"later calls may depend on the buffers that line {line} fills")
+
+    def _is_needed(self, send: Operation) -> bool:
+        """Whether anything can depend on a message that has matched, or on whose it is."""
+        if send.site.line not in self._needed:
+            self._needed[send.site.line] = bool(self._calls.taken(send.site.line))
+        return self._needed[send.site.line]
 
     def _fills_what_matters(self, receive: Operation) -> bool:
         return not receive.call.islower() and bool(self._calls.received.get(receive.site.line))
@@ -98,7 +106,7 @@ class States:
         version = len(state.steps), *((op, op.partner) for op in outstanding)
         if rank in self._parts and self._parts[rank][0] == version:
             return self._parts[rank][1]
-        view = RankView(self._processes(rank), self._master, len(world.ranks))
+        view = RankView(self._processes(rank), self._master, len(world.ranks), self._is_needed)
         assert state.step
         frames = [] if state.step.wants == "end" else list(self._frames(view.process))
         receives = [operation for operation in outstanding if operation.kind == "receive"]
@@ -173,7 +181,7 @@ class States:
                 parts.append(repr(operation.share.gives))
             elif need.path[0] == DATA:
                 parts.append(view.shown(_contents(operation, self._data[operation]), inner))
-            else:
+            elif need.path[0] == TAG:
                 parts.append(view.shown(operation.tag, inner))
         root = operation.share and operation.share.root
         peer = view.peer(operation.peer if root is None else root)
@@ -200,7 +208,7 @@ def _values(variable: ScopedName, frames: Sequence[FrameType]) -> list[object]:
     scope, name = variable
     if isinstance(scope, ast.For | ast.comprehension):
         iterators = frames[0].f_globals[notes.HOOKS].iterators
-        return [iterators.get(notes.position(scope.iter))]
+        return [iterators.get(span(scope.iter))]
     found, inner = [], []
     for frame in frames:
         code = frame.f_code

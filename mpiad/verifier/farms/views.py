@@ -49,7 +49,11 @@ _MISSING = object()
 class RankView:
     """Shows one rank's values, and notes the workers to which they refer."""
 
-    def __init__(self, process: Process, master: int, size: int) -> None:
+    def __init__(
+        self, process: Process, master: int, size: int, is_needed: Callable[[Operation], bool]
+    ) -> None:
+        """`is_needed` says whether anything can depend on a send that has matched."""
+        self._is_needed = is_needed
         self.process = process
         self._master = master
         self.size = size
@@ -66,7 +70,11 @@ class RankView:
 
     def request(self, operation: Operation) -> object:
         """Which of the rank's operations one is. The states have what it will bring."""
-        if operation.is_cancelled or (operation.kind == "send" and operation.partner):
+        if operation.is_cancelled:
+            return "cancelled"
+        if operation.partner and (
+            operation.kind == "send" or not self._is_needed(operation.partner)
+        ):
             return "over"
         channel = operation.kind, _other_end(operation)
         earlier = [
