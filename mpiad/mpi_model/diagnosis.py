@@ -68,6 +68,8 @@ def faults(world: World) -> list[Fault]:
             found += [*_leaks(world), *_unmatched(world)]
         elif not has_given_up:
             found += deadlock
+    elif world.has_overflowed:
+        found += _never_received(list(filter(world.is_unheard, world.matching.unreceived())))
     seen = set()
     for stall in stalls(world):
         for cycle in _cycles(stall.blocked, stall.awaited):
@@ -269,10 +271,7 @@ def _leaks(world: World) -> Iterator[Fault]:
 
 def _unmatched(world: World) -> Iterator[Fault]:
     sends = world.matching.unreceived()
-    if messages := [send for send in sends if not send.is_signal]:
-        headline = "A message is never received. If it is too large to be buffered, its send hangs."
-        fix = "Receive it, or do not send it: use MPI.PROC_NULL where there is no neighbour."
-        yield _fault_of(messages, "unmatched-message", headline, fix)
+    yield from _never_received(sends)
     if freed := [op for op in world.matching.unanswered() if _is_freed(world, op)]:
         headline = "A receive whose request has been freed never gets a message."
         fix = "Send it one, or Cancel the request before it is freed."
@@ -285,6 +284,13 @@ def _unmatched(world: World) -> Iterator[Fault]:
         headline = f"A collective is never called by {absent}, so the others may hang in it."
         calls = list(round.operations.values())
         yield _fault_of(calls, "collective-mismatch", headline, _FIXES["left out"])
+
+
+def _never_received(sends: Sequence[Operation]) -> Iterator[Fault]:
+    if messages := [send for send in sends if not send.is_signal]:
+        headline = "A message is never received. If it is too large to be buffered, its send hangs."
+        fix = "Receive it, or do not send it: use MPI.PROC_NULL where there is no neighbour."
+        yield _fault_of(messages, "unmatched-message", headline, fix)
 
 
 def _is_freed(world: World, receive: Operation) -> bool:

@@ -28,6 +28,7 @@ class Matching:
         # What each rank has not been told yet.
         self.arrivals: dict[int, list[Arrival]] = defaultdict(list)
         self.backlog = Counter[int]()  # How far each rank is ahead of its partners, in operations.
+        self.buffered_bytes = 0  # In the messages with no receive yet, and in open rounds.
         self.faults: list[Fault] = []
         self.is_broken = False  # Whether an operation will never complete because of a fault.
 
@@ -104,6 +105,7 @@ class Matching:
         mailbox = self.mailbox(send)
         mailbox.add(send)
         self.backlog[send.rank] += 1
+        self.buffered_bytes += len(send.data)
         self._races.sent(send)
         if send.mode != "synchronous":
             self._complete(send, send.past, Arrival(send.number))
@@ -132,6 +134,7 @@ class Matching:
         send.partner, receive.partner = receive, send
         self.backlog[send.rank] -= 1
         data, sender_past = send.data, send.past
+        self.buffered_bytes -= len(data)
         send.data = b""
         if send.mode == "synchronous":
             self._complete(send, receive.past, Arrival(send.number))
@@ -151,12 +154,14 @@ class Matching:
             return
         round.pasts[operation.rank] = operation.past
         self.backlog[operation.rank] += 1
+        self.buffered_bytes += round.note_size(operation)
         for ready in round.join(operation):
             if self._accept(*round.compare_amounts(ready)):
                 arrival = Arrival(ready.number, data=round.deliver())
                 self._complete(ready, self._past_of(round, ready), arrival)
         if round.is_full:
             self.backlog.subtract(round.context.members)
+            self.buffered_bytes -= round.size
             round.pasts = {}
 
     def _past_of(self, round: Round, operation: Operation) -> Past | None:

@@ -14,6 +14,7 @@ class Round:
         self.shares = Shares()
         self.pasts: dict[Hashable, Past | None] = {}  # By rank, and merged ones besides.
         self.is_broken = False  # Whether its ranks have made different calls.
+        self.size = 0  # Of all that the ranks have given, in bytes.
         self._missing = Counter[Operation]()
         # By the rank that they need, or None for all.
         self._waiting: dict[int | None, list[Operation]] = {}
@@ -29,6 +30,15 @@ class Round:
 
     def mismatch(self, operation: Operation) -> Fault | None:
         return agreement.compare_calls(next(iter(self.operations.values()), operation), operation)
+
+    def note_size(self, operation: Operation) -> int:
+        """Add what a rank gives to the round's size, and return how much that is."""
+        assert operation.share
+        gives = operation.share.gives
+        payloads = [gives] if isinstance(gives, Payload) else (gives or {}).values()
+        size = sum(len(payload.data) for payload in payloads if isinstance(payload.data, bytes))
+        self.size += size
+        return size
 
     def join(self, operation: Operation) -> list[Operation]:
         """Return the shares that can complete now, if the collective does not synchronise."""

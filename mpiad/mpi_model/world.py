@@ -17,7 +17,10 @@ from mpiad.mpi_model.ordering import Ordering
 from mpiad.mpi_model.polling import Patience, Streak, Success
 
 MOST_OPERATIONS = 3_000_000
+MOST_BYTES = 1 << 30  # In messages that have no receive yet, once a rank has a pile of them.
+_PILE = 32
 _BACKLOG = 256  # A rank that is further ahead than this lets the others catch up.
+_BACKLOG_BYTES = 1 << 26
 _FAIRNESS = 64
 _MOST_SUBSETS = 255
 
@@ -25,6 +28,11 @@ _TOO_LONG = (
     f"The run was stopped after {MOST_OPERATIONS:,} requests. "
     "Verify a shorter run, with fewer steps."
 )
+_TOO_LARGE = (
+    "The run was stopped with {:,} bytes in messages that have no receive yet. "
+    "Verify a smaller case, or look for a loop that sends without end."
+)
+_UNHEARD = "Rank {} was stopped, since it goes on sending to a rank that has finished."
 _UNREPEATABLE = (
     "The program did not do the same when it was run again, so other matches could not be explored."
 )
@@ -60,6 +68,7 @@ class World:
         self.choices: list[Choice] = []
         self.gaps: list[str] = []
         self.is_cut_short = False  # If so, that ranks are still waiting proves nothing.
+        self.has_overflowed = False  # Whether that was for its size.
         self.is_interrupted = False  # If so, no other run is to follow.
         self.posted = 0
         # This sees the data, which the model does not keep.
@@ -130,6 +139,7 @@ class World:
             self._poll_again(rank, rank.streak, step)
             return
         rank.steps.append(step)
+        self.posted += len(probes)
         is_chosen = probes or (step.operations and step.operations[0].kind == "turn")
         if step.wants == "all" and step.patience != "polls" and not is_chosen:
             rank.missing = {operation for operation in step.operations if not operation.is_done}
@@ -140,9 +150,10 @@ class World:
 
     def next(self) -> tuple[int, Reply] | None:
         """The rank that runs next and what its step returns, or None once no rank can go on."""
-        self._running = None
-        if self.posted > MOST_OPERATIONS:
-            self.stop(_TOO_LONG)
+        latest, self._running = self._running, None
+        if excess := self._excess(latest):
+            self.has_overflowed = True
+            self.stop(excess)
             return None
         while not self._ready:
             if not self._make_progress():
@@ -151,6 +162,25 @@ class World:
         number, reply = self._ready.popleft()
         arrivals = self.matching.arrivals.pop(number, ())
         return number, Reply(arrivals, reply.completed, reply.is_hopeless)
+
+    def _excess(self, latest: RankState | None) -> str:
+        """Why the run must be stopped before it takes all memory, or nothing."""
+        if self.posted > MOST_OPERATIONS:
+            return _TOO_LONG
+        if latest and self._is_far_ahead(latest):
+            posts = latest.steps[-1].posts
+            if any(self.is_unheard(post) for post in posts if post.kind == "send"):
+                return _UNHEARD.format(latest.number)
+        is_piling_up = latest and self.matching.backlog[latest.number] > _PILE
+        if is_piling_up and self.matching.buffered_bytes > MOST_BYTES:
+            return _TOO_LARGE.format(self.matching.buffered_bytes)
+        return ""
+
+    def is_unheard(self, send: Operation) -> bool:
+        """Whether a message is certain never to be received, since its receiver has finished."""
+        last = self.ranks[send.peer].step
+        has_finished = last and last.wants == "end" and not last.has_failed and not last.gaps
+        return bool(has_finished) and not send.partner and not self.matching.mailbox(send).receives
 
     def _make_progress(self) -> bool:
         self._impasses += 1
@@ -217,12 +247,16 @@ class World:
         rank.step = None
         rank.missing = set()
         turn = rank.number, Reply((), [operation.number for operation in completed])
-        if self.matching.backlog[rank.number] > _BACKLOG or step.patience == "yields":
+        if self._is_far_ahead(rank) or step.patience == "yields":
             self._ahead.append(turn)
         elif rank is self._running:  # Changing ranks takes time.
             self._ready.appendleft(turn)
         else:
             self._ready.append(turn)
+
+    def _is_far_ahead(self, rank: RankState) -> bool:
+        backlog = self.matching.backlog[rank.number]
+        return backlog > _BACKLOG or (backlog > 0 and self.matching.buffered_bytes > _BACKLOG_BYTES)
 
     def _run_ahead(self) -> bool:
         self._ready += self._ahead

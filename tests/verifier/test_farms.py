@@ -326,26 +326,33 @@ def test_seven_workers_that_each_have_a_request(tmp_path):
     assert report.ok and 140 <= report.runs < 160, str(report)
 
 
-def test_a_wait_for_a_poll_may_need_buffering(tmp_path):
-    body = nonblocking("polling any source", "task == 6 and comm.recv(source=worker, tag=1)")
-    body = body.replace("Iprobe(status", "Iprobe(tag=0, status").replace(
-        ".source))", ".source), tag=0)"
-    )
-    body = body.replace(
-        "        comm.send((", "        if task == 6: comm.send(0, 0, 1)\n        comm.send(("
-    )
-    assert kinds(farm(tmp_path, body, ranks=4, tasks=7)) == {"needs-buffering"}
-
-
 def test_workers_that_poll(tmp_path):
-    body = push(worker="pass").replace(
-        "while (task := comm.recv(source=0))", "while (task := get())"
+    polls = "while not comm.Iprobe(0): time.sleep(1)"
+    body = push().replace(
+        "(task, task * task), 0)", f"(task, task * task), 0)\n            {polls}"
     )
-    polls = (
-        "def get():\n    while not comm.Iprobe(0): time.sleep(1)\n    return comm.recv(source=0)"
-    )
-    report = farm(tmp_path, polls + textwrap.dedent(body), ranks=4, tasks=9)
+    report = farm(tmp_path, body, ranks=4, tasks=9)
     assert report.ok and report.is_reduced, str(report)
+
+
+def test_a_master_that_polls_may_need_buffering_in_one_order(tmp_path):
+    body = """
+        status, following, active = MPI.Status(), 0, size - 1
+        while rank == 0 and active:
+            while not comm.Iprobe(tag=0, status=status): pass
+            worker = status.source
+            if comm.recv(source=worker, tag=0): comm.recv(source=worker, tag=1)
+            following += 1
+            active -= following > TASKS
+            comm.send(None if following > TASKS else following, worker)
+        task = 0
+        while rank and task is not None:
+            has_more = (rank, task) == (2, TASKS)
+            if has_more: comm.send(0, 0, tag=1)
+            comm.send(has_more, 0)
+            task = comm.recv(source=0)
+        """
+    assert kinds(farm(tmp_path, body, ranks=4, tasks=6, runs=50)) == {"needs-buffering"}
 
 
 def test_workers_that_are_stopped_by_number_are_told_apart(tmp_path):
@@ -374,12 +381,15 @@ RARE = {
     "a caught error": push(
         master="try: 1 / (served[1:] != [1, 5, 2, 3])\n            except ArithmeticError: continue"
     ),
-    "an alias from enumerate": push(
-        master="for _, same in enumerate([tasks]): order[:5] == [4, 2, 2, 3, 1] and same.pop()"
-    )
-    .replace("enumerate([tasks])", "enumerate(lists)")
-    .replace("len(tasks)", "len(lists[0])")
-    .replace("status, tasks,", "lists = [list(range(TASKS))]; status, tasks,"),
+    "an alias from enumerate": """
+        lists, order, status = [[]], [], MPI.Status()
+        for _ in range(TASKS if rank == 0 else 0):
+            comm.recv(status=status)
+            order.append(status.source)
+            for _, same in enumerate(lists): order[:6] == [4, 2, 2, 3, 1, 4] and same.append(0)
+        if lists[0]: comm.recv()
+        for _ in range(3 if rank else 0): comm.send(0, 0)
+        """,
     "a send that needs buffering": push(
         master="if worker == 3 and following == 9: comm.send(0, 1, 7)"
     ).replace("comm.recv(source=0)", "comm.recv(source=0, tag=0)"),

@@ -355,6 +355,13 @@ INCOMPLETE = {
         if sys.verified <= size:
             [comm.recv() for _ in range(3)] if rank == 0 else comm.send(rank, 0)
         """,
+    "with no active request": "while True: MPI.Request.Testany([MPI.REQUEST_NULL])",
+    "have no receive yet": """
+        while rank: comm.Send(np.zeros(1000), 0)
+        comm.Barrier()
+        """,
+    "a loop that sends without end": "while rank == 0: comm.Bcast(np.zeros(1000))",
+    "Verify a shorter run": "while True: size += 1; comm.Iprobe(tag=size)",
     "this loop sleeps": "while rank == 0: time.sleep(1)",
     "stopped after": "while True: comm.Barrier()",
 }  # fmt: skip
@@ -367,6 +374,8 @@ def _small_limits(monkeypatch):
     monkeypatch.setattr(polling, "_POLLS", 1000)
     monkeypatch.setattr(polling, "_ENOUGH_POLLS", 10)
     monkeypatch.setattr(world, "MOST_OPERATIONS", 2000)
+    monkeypatch.setattr(world, "MOST_BYTES", 1 << 20)
+    monkeypatch.setattr(requests, "_MOST_IDLE", 20)
     monkeypatch.setattr(sys, "verified", 0, raising=False)
 
 
@@ -394,6 +403,12 @@ def test_what_cannot_be_checked_is_never_called_safe(gap, tmp_path):
     report = verify(tmp_path, 4, INCOMPLETE[gap], runs=3)
     assert not report.complete and not report.ok and not report.findings, str(report)
     assert gap in str(report)
+
+
+def test_a_loop_that_sends_to_a_finished_rank_is_stopped(tmp_path):
+    report = verify(tmp_path, 2, "while rank: comm.send(0, 0)")
+    assert kinds(report) == {"unmatched-message"}, str(report)
+    assert "goes on sending to a rank that has finished" in str(report)
 
 
 def test_a_fault_of_mpiads_is_not_the_scripts(tmp_path, monkeypatch):

@@ -93,6 +93,7 @@ class Process:
         self.knows_tag_bound = False  # Whether the program has asked for TAG_UB.
         self.skipped_seconds = self.ticks = 0.0
         self.fruitless_polls = 0  # Of requests that were posted only to be polled, in a row.
+        self.idle_calls = 0  # Of Waitany and its kin with no active request, since the last step.
 
         # These are by handle, but for the buffers for Bsend, which are by communicator.
         self.comms: dict[int, Any] = {}
@@ -231,7 +232,7 @@ class Process:
             raise SystemExit  # Which ends a thread in silence.
         reply = self._port(step)
         if step.patience != "yields":
-            self._sleeps = 0
+            self._sleeps = self.idle_calls = 0
             self._is_polling_in_vain = reply.is_hopeless
             self._has_failed_a_poll = not reply.completed
         self.skipped_seconds += _SECONDS_A_HOPELESS_POLL * reply.is_hopeless

@@ -26,6 +26,11 @@ _PILING_UP = (
 )
 _POST_ONCE = "Post it once, before the loop, and test that request. Iprobe needs no request."
 _FRUITLESS = "{}: this loop posts a new {} for each poll, and was stopped after {:,} of them."
+_MOST_IDLE = 100_000
+_IDLE = (
+    "{}: this loop has called {} {:,} times with no active request, and was stopped. "
+    "It should end when the index is MPI.UNDEFINED, or the list of indices is None."
+)
 _STALE = "the request has been completed or freed through a copy.\nUse only one of the objects."
 
 
@@ -131,6 +136,9 @@ def completed(
         is_done = not numbers or _await(process, everything, numbers, wants, blocks)
         return list(range(len(states))) if is_done else None
     if not active:
+        process.idle_calls += 1
+        if process.idle_calls == _MOST_IDLE and not loops.are_bounded():
+            process.lack(_IDLE.format(process.site, process.call, _MOST_IDLE))
         return []
     if any(len(transfers) > 1 for transfers in active.values()):
         process.lack(f"The verifier has no model of an Isendrecv in {process.call}.")
