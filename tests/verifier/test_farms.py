@@ -252,6 +252,15 @@ NONBLOCKING = {
                 if is_stopped: del pending[worker]
                 else: pending[worker] = comm.irecv(source=worker)
         """,
+    "waitany on a dict that changes its order": """
+        pending = {worker: comm.irecv(source=worker) for worker in range(1, size)}
+        while pending:
+            place, (task, result) = MPI.Request.waitany(list(pending.values()))
+            worker = list(pending)[place]
+            del pending[worker]
+            SERVE
+            if not is_stopped: pending[worker] = comm.irecv(source=worker)
+        """,
     "a master that works between its polls": """
         while active:
             if comm.Iprobe(status=status):
@@ -324,6 +333,14 @@ def test_seven_workers_that_each_have_a_request(tmp_path):
     report = farm(tmp_path, nonblocking("waitany on a request for each worker"), ranks=8, tasks=32)
     # The workers can be stopped in 7! orders, and 140 is the fewest that leave each set by each.
     assert report.ok and 140 <= report.runs < 160, str(report)
+
+
+@pytest.mark.parametrize("shown", ["worker", "list(pending)[0]", "list(pending.items())[0][0]"])
+def test_a_dicts_keys_tell_workers_apart_only_if_their_numbers_are_used(shown, tmp_path):
+    name, sizes = "waitany on a dict that changes its order", {"ranks": 4, "tasks": 8, "runs": 300}
+    alike = farm(tmp_path, nonblocking(name), **sizes)
+    apart = farm(tmp_path, nonblocking(name, f"pending and {shown} + following == 0"), **sizes)
+    assert alike.ok and apart.ok and apart.is_reduced and alike.runs < apart.runs
 
 
 def test_workers_that_poll(tmp_path):

@@ -4,7 +4,7 @@ With 7 workers and 32 tasks there are 7**25 orders and more. Nearly all differ o
 task and which results are in, and in most programs no call of MPI depends on that. So:
 
 1. `demands` reads the script, and finds for each call of MPI which variables, and which aspects of
-   them, can decide any later call. `outline` has the scopes and aliases that it needs.
+   them, can decide any later call. `outline` and `rosters` have what it needs to know of names.
 2. Whenever the master has a choice, `states` takes just those from every rank, with the messages
    under way. Unless a later call can depend on a worker's number, it sorts the workers too. Two
    runs in equal states can only go on to make the same calls.

@@ -319,12 +319,14 @@ class Analysis(BackwardWalk):
         if isinstance(index, ast.Slice) and effect:
             needs, before = VALUE, before | of.naming_for(needs)
         if index:
-            before = self.key(index, effect._replace(needs=needs), before)
+            before = self.key(node.value, index, effect._replace(needs=needs), before)
         return needs, before
 
     # Expressions
 
     def expression(self, node: ast.expr, needs: Needs, after: Demands) -> Demands:
+        if (listed := self.rosters.listing(node, needs)) is not None:
+            return after | listed
         match node:
             case ast.Name():
                 return after | of.on(self.outline.variable(node), needs)
@@ -334,7 +336,8 @@ class Analysis(BackwardWalk):
                 return self.expression(base, behind(needs, PathLink(True, name)), after)
             case ast.Subscript(base, index) if not isinstance(index, ast.Slice | ast.Tuple):
                 can_fail = self.handlers is not None
-                after = self.expression(index, VALUE if needs or can_fail else NONE, after)
+                on_index = self.on_keys_of(base) if needs or can_fail else NONE
+                after = self.expression(index, on_index, after)
                 needs = behind(needs, link_for(index)) | (VALUE if can_fail else NONE)
                 return self.expression(base, needs, after)
             case ast.Tuple(items) | ast.List(items) if not has_star(items):
@@ -365,6 +368,8 @@ class Analysis(BackwardWalk):
             case ast.NamedExpr(target, value):
                 more, before = self._target(target, after)
                 return self.expression(value, needs | more, before)
+            case ast.DictComp() if needs and self.rosters.is_filled_by(node):
+                return self._comprehension(node, needs, after | of.naming())
             case ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp():
                 return self._comprehension(node, needs, after)
             case ast.Lambda() | ast.Yield() | ast.YieldFrom() | ast.Await() if needs:

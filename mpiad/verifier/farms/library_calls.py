@@ -40,7 +40,9 @@ def before(walk: BackwardWalk, node: ast.Call, needs: Needs, after: Demands) -> 
     if len(arguments) == 1 and builtin == "int" and needs == PEER:
         return walk.all(arguments, PEER, after)
     is_copy = name == "array" or builtin in ("list", "tuple")
-    if is_copy and node.args and needs and all(len(need.path) == 1 for need in needs):
+    if is_copy and node.args and needs and all(len(need.path) == 1 for need in needs - LENGTH):
+        if builtin:  # A place in the copy of a dict is no key of the dict.
+            needs = frozenset(need._replace(path=(ANY_ITEM,) * len(need.path)) for need in needs)
         return walk.expression(arguments[0], needs, walk.all(arguments[1:], VALUE, after))
     if isinstance(function, ast.Attribute) and not walk.outline.is_imported(function):
         return _method(walk, node, function, needs, after)
@@ -64,13 +66,13 @@ def _method(
     effect, before = walk.store(base, ANY_ITEM, after)
     if name in _ADDING and not needs and len(arguments) == 1:
         if name == "add" and not effect.needs:
-            return walk.key(arguments[0], effect, before)
+            return walk.key(base, arguments[0], effect, before)
         return walk.expression(arguments[0], effect.needs, before)
     if name in _REMOVING:
         if name != "pop":  # It compares the items with its argument.
             before |= of.naming_for(effect.needs if arguments else NONE)
         for argument in reversed(arguments):
-            before = walk.key(argument, effect, before)
+            before = walk.key(base, argument, effect, before)
         return before
     needs |= effect.needs | (VALUE if effect else NONE)
     return walk.computed([base, *arguments], needs, before)

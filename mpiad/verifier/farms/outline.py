@@ -80,6 +80,11 @@ class ScriptOutline:
                 return ast.Constant(-number)
         return node if isinstance(node, ast.Constant) else None
 
+    def is_only_assigned(self, variable: ScopedName, names: Sequence[ast.AST]) -> bool:
+        """Whether a variable is bound, and only by some of these names. An import has none."""
+        stores = sum(isinstance(getattr(name, "ctx", None), ast.Store) for name in names)
+        return 0 < stores == self._bindings[variable]
+
     def is_imported(self, node: ast.expr) -> bool:
         """Whether an expression is an imported name, or an attribute of one."""
         while isinstance(node, ast.Attribute):

@@ -108,12 +108,12 @@ class Farm:
         self._witnessed = {}
         try:
             for preference in self._preferences():
-                self._examined(self._schedule(preference), analysis.calls, code)
+                self._examined(self._schedule(preference), analysis, code)
             while graph.untried:
                 known = graph.moves
                 schedule = self._schedule()
                 schedule.path = graph.path_to_the_untried()
-                self._examined(schedule, analysis.calls, code)
+                self._examined(schedule, analysis, code)
                 if graph.moves == known:
                     raise NotShown("the script does not do the same when it is run again")
         except _NewFacts:
@@ -154,8 +154,8 @@ class Farm:
             raise _Over
         return witnessed
 
-    def _examined(self, schedule: Schedule, calls: MpiCalls, code: CodeType) -> None:
-        schedule.states = States(calls, self.master, self._processes, self._script.path)
+    def _examined(self, schedule: Schedule, analysis: Analysis, code: CodeType) -> None:
+        schedule.states = States(analysis, self.master, self._processes, self._script.path)
         witnessed = self._run(schedule, code)
         operations = schedule.operations()
         if self._learn(schedule.world, operations):
@@ -164,7 +164,7 @@ class Farm:
             raise schedule.doubt
         self._graph.connect(schedule.move, THE_END)
         for operation in operations:
-            self._check_against(calls, schedule.world, operation)
+            self._check_against(analysis.calls, schedule.world, operation)
             if operation.kind != "probe":
                 size = None if operation.call.islower() else operation.amount.size
                 witnessed.add((operation.site.line, ("call", operation.tag, size)))

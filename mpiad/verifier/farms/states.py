@@ -19,7 +19,8 @@ import numpy as np
 from mpiad.mpi_model import ANY, PICKLED, Operation, World
 from mpiad.runtime.mpi import MPI
 from mpiad.verifier.farms import notes
-from mpiad.verifier.farms.mpi_calls import DATA, TAG, MpiCalls
+from mpiad.verifier.farms.demands import Analysis
+from mpiad.verifier.farms.mpi_calls import DATA, TAG
 from mpiad.verifier.farms.needs import NAMES, UNFOLLOWED, Demand, Need
 from mpiad.verifier.farms.outline import Function, NotShown, ScopedName, span
 from mpiad.verifier.farms.views import RankView
@@ -41,9 +42,10 @@ class States:
     """Takes the states of one run."""
 
     def __init__(
-        self, calls: MpiCalls, master: int, processes: Callable[[int], Process], path: str
+        self, analysis: Analysis, master: int, processes: Callable[[int], Process], path: str
     ) -> None:
-        self._calls = calls
+        self._calls = analysis.calls
+        self._rosters = analysis.rosters.variables
         self._master = master
         self._processes = processes
         self._path = path
@@ -164,8 +166,11 @@ class States:
             is_worker = need.constant in range(view.size) and need.constant != self._master
             view.names_workers |= need.constant is None or is_worker
             return None
+        values = _values(variable, frames)
         try:
-            return [view.shown(value, need) for value in _values(variable, frames)]
+            if variable in self._rosters and (need.path or need.aspect not in ("length", "truth")):
+                values = [view.roster(value) for value in values if isinstance(value, dict)]
+            return [view.shown(value, need) for value in values]
         except NotShown as error:
             name = variable.name or "a loop"
             raise NotShown(f"later calls may depend on {name}, which involves {error}") from None

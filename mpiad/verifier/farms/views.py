@@ -13,7 +13,7 @@ import numpy as np
 from mpiad.mpi_model import Operation
 from mpiad.runtime.mpi import MPI
 from mpiad.verifier.farms.needs import Need
-from mpiad.verifier.farms.outline import NotShown, PathLink
+from mpiad.verifier.farms.outline import ANY_ITEM, NotShown, PathLink
 from mpiad.verifier.mpi import Process
 
 _DEEPEST = 12
@@ -68,6 +68,10 @@ class RankView:
         self.peers.append(int(rank))
         return "a worker"
 
+    def roster(self, items: dict[Any, object]) -> dict[object, object]:
+        """The same dict, with keys that do not show the workers' numbers."""
+        return {(place, self.peer(key)): item for place, (key, item) in enumerate(items.items())}
+
     def request(self, operation: Operation) -> object:
         """Which of the rank's operations one is. The states have what it will bring."""
         if operation.is_cancelled:
@@ -88,6 +92,8 @@ class RankView:
         if isinstance(value, _ITERATORS):
             if need == Need((), "length") and hasattr(value, "__length_hint__"):
                 return operator.length_hint(value)
+            if type(value) is _TUPLE_ITERATOR and need.path[:1] == (ANY_ITEM,):
+                return self.shown(_to_come(value), need)
             self.names_workers |= need.aspect == "peer"
             return self.whole(value)
         if need.path:
@@ -196,8 +202,8 @@ def _other_end(operation: Operation) -> int:
 def _to_come(iterator: Any) -> object:
     """What decides the items that an iterator has yet to give."""
     _, arguments, *position = iterator.__reduce__()
-    if position and type(iterator) is _TUPLE_ITERATOR:
-        return arguments[0][position[0] :]
+    if type(iterator) is _TUPLE_ITERATOR:
+        return arguments[0][position[0] :] if position else ()
     if position and type(iterator) is _LIST_ITERATOR:  # Its list may yet change.
         return position, arguments[0][position[0] :]
     return arguments, position

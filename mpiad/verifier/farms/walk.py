@@ -8,13 +8,15 @@ import ast
 from collections.abc import Sequence
 
 from mpiad.verifier.farms import needs as of
-from mpiad.verifier.farms.needs import NONE, VALUE, Demands, Needs
+from mpiad.verifier.farms.needs import NONE, PEER, VALUE, Demands, Needs
 from mpiad.verifier.farms.outline import PathLink, ScriptOutline
+from mpiad.verifier.farms.rosters import Rosters
 
 
 class BackwardWalk(abc.ABC):
     def __init__(self, outline: ScriptOutline) -> None:
         self.outline = outline
+        self.rosters = Rosters(outline)
         self.tests: set[ast.expr] = set()  # These and the keys are witnessed.
         self.keys: set[ast.expr] = set()
         self.matters = self.failures = 0  # Counts of visits to code that matters, or that fails.
@@ -34,11 +36,14 @@ class BackwardWalk(abc.ABC):
             after = self.all(indices, VALUE, after)
         return effect, self.expression(base, NONE, after)
 
-    def key(self, key: ast.expr, effect: of.Effect, after: Demands) -> Demands:
+    def key(self, base: ast.expr, key: ast.expr, effect: of.Effect, after: Demands) -> Demands:
         is_demanded = effect.needs or self.handlers is not None
         if effect and not is_demanded:
             self.keys.add(key)
-        return self.expression(key, VALUE if is_demanded else NONE, after)
+        return self.expression(key, self.on_keys_of(base) if is_demanded else NONE, after)
+
+    def on_keys_of(self, base: ast.expr) -> Needs:
+        return PEER if self.rosters.has(base) else VALUE
 
     def all(self, nodes: Sequence[ast.expr], needs: Needs, after: Demands) -> Demands:
         for node in reversed(nodes):
