@@ -188,8 +188,9 @@ def test_every_global_of_mpiads_is_each_ranks_own():
         if isinstance(node, ast.Global)
         for name in node.names
     }
-    never_set = "_ranks_on_node", "_is_recording", "_least_resident"
-    assert declared == {*hooks.PER_RANK, *never_set}
+    never_set = "_ranks_on_node", "_is_recording"
+    of_the_collector = "_least_resident", "_catch_ups", "_last_look"  # The ranks share that too.
+    assert declared == {*hooks.PER_RANK, *never_set, *of_the_collector}
 
 
 # The command
