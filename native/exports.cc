@@ -50,9 +50,31 @@ int Guarded(Result (Owner::*method)(Parameters...), Args... args) {
   });
 }
 
-mpiad::Collective::Counts CountsOf(const int* counts, int size) {
+int Int(std::int64_t number) { return static_cast<int>(number); }
+
+// The arguments of a post or a wait. ctypes passes them twice as fast in one piece.
+struct Packed {
+  const char* site;
+  std::int64_t comm, datatype, tape, request;  // A post has the request that it reverses, if any.
+  void* const* data;                           // Where the address of its elements is.
+  std::size_t bytes;
+  std::int64_t peer, tag, mode;
+
+  RequestId Id() const { return Int(request); }
+  mpiad::Span Data() const { return {*data, bytes}; }
+  mpiad::Call Post() const { return {site, Int(comm), Int(datatype), Int(tape), request != 0}; }
+  mpiad::Call Wait() const { return {site, Int(comm), Int(datatype), Int(tape), request < 0}; }
+};
+
+// In memory, the counts that it sends and then those that it receives follow.
+struct PackedCollective {
+  std::int64_t kind, op, root, sends, receives;
+  std::uint64_t terms, balance;
+};
+
+mpiad::Collective::Counts CountsOf(const std::int64_t* counts, std::int64_t size) {
   mpiad::Collective::Counts all;
-  for (int n = 0; n < size; ++n) all.Add(static_cast<std::size_t>(counts[n]));
+  for (std::int64_t n = 0; n < size; ++n) all.Add(static_cast<std::size_t>(counts[n]));
   return all;
 }
 
@@ -117,60 +139,54 @@ MPIAD_EXPORT int mpiad_usage() { return Guarded(&Runtime::Usage); }
 // A post that `reverses` a request is an adjoint, and so is a wait for a negative one.
 // Posts return the forward request.
 
-MPIAD_EXPORT int mpiad_isend(const char* site, int comm, int datatype, int tape, RequestId reverses,
-                             void* data, std::size_t bytes, int peer, int tag, int mode) {
+MPIAD_EXPORT int mpiad_isend(const Packed* p) {
   return Caught([&] {
     HostMemory host;
-    return std::abs(Runtime::Get().Isend(host, {site, comm, datatype, tape, reverses != 0},
-                                         {data, bytes}, peer, tag,
-                                         static_cast<mpiad::SendMode>(mode), reverses, {}));
+    return std::abs(Runtime::Get().Isend(host, p->Post(), p->Data(), Int(p->peer), Int(p->tag),
+                                         static_cast<mpiad::SendMode>(p->mode), p->Id(), {}));
   });
 }
 
-MPIAD_EXPORT int mpiad_irecv(const char* site, int comm, int datatype, int tape, RequestId reverses,
-                             std::size_t bytes, int peer, int tag) {
+MPIAD_EXPORT int mpiad_irecv(const Packed* p) {
   return Caught([&] {
-    return std::abs(Runtime::Get().Irecv({site, comm, datatype, tape, reverses != 0}, bytes, peer,
-                                         tag, reverses, {}));
+    return std::abs(
+        Runtime::Get().Irecv(p->Post(), p->bytes, Int(p->peer), Int(p->tag), p->Id(), {}));
   });
 }
 
-MPIAD_EXPORT int mpiad_wait_send(const char* site, int comm, int datatype, int tape, RequestId id) {
+MPIAD_EXPORT int mpiad_wait_send(const Packed* p) {
   return Caught([&] {
-    Runtime::Get().WaitSend({site, comm, datatype, tape, id < 0}, id);
+    Runtime::Get().WaitSend(p->Wait(), p->Id());
     return 0;
   });
 }
 
-MPIAD_EXPORT int mpiad_wait_recv(const char* site, int comm, int datatype, int tape, RequestId id,
-                                 void* data, std::size_t bytes) {
+MPIAD_EXPORT int mpiad_wait_recv(const Packed* p) {
   return Caught([&] {
     HostMemory host;
-    Runtime::Get().WaitRecv(host, {site, comm, datatype, tape, id < 0}, id, {data, bytes},
-                            {data, bytes});
+    Runtime::Get().WaitRecv(host, p->Wait(), p->Id(), p->Data(), p->Data());
     return 0;
   });
 }
 
-MPIAD_EXPORT int mpiad_icollective(const char* site, int comm, int datatype, int tape,
-                                   RequestId reverses, void* data, std::size_t bytes, int kind,
-                                   int op, int root, const int* send, int sends, const int* receive,
-                                   int receives, std::uint64_t terms, std::uint64_t balance) {
+// `lent` is null, or where the address of memory for the result is.
+MPIAD_EXPORT int mpiad_icollective(const Packed* p, const PackedCollective* c, void* const* lent) {
   return Caught([&] {
     HostMemory host;
-    mpiad::Collective collective{static_cast<mpiad::CollectiveKind>(kind), 0, root,
-                                 CountsOf(send, sends), CountsOf(receive, receives)};
-    collective.checksums = {terms, balance};
-    return std::abs(Runtime::Get().Icollective(host, {site, comm, datatype, tape, reverses != 0},
-                                               std::move(collective), op, {data, bytes}, reverses));
+    const auto* counts = reinterpret_cast<const std::int64_t*>(c + 1);
+    mpiad::Collective collective{static_cast<mpiad::CollectiveKind>(c->kind), 0, Int(c->root),
+                                 CountsOf(counts, c->sends),
+                                 CountsOf(counts + c->sends, c->receives)};
+    collective.checksums = {c->terms, c->balance};
+    return std::abs(Runtime::Get().Icollective(host, p->Post(), std::move(collective), Int(c->op),
+                                               p->Data(), p->Id(), lent ? *lent : nullptr));
   });
 }
 
-MPIAD_EXPORT int mpiad_wait_collective(const char* site, int comm, int datatype, int tape,
-                                       RequestId id, void* data, std::size_t bytes) {
+MPIAD_EXPORT int mpiad_wait_collective(const Packed* p) {
   return Caught([&] {
     HostMemory host;
-    Runtime::Get().WaitCollective(host, {site, comm, datatype, tape, id < 0}, id, {data, bytes});
+    Runtime::Get().WaitCollective(host, p->Wait(), p->Id(), p->Data());
     return 0;
   });
 }

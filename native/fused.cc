@@ -325,12 +325,17 @@ class Loop {
     const Index *positions = Corner<Index>(step.positions), size = windows_[step.window].size,
                 count = count_;
     double* array = reinterpret_cast<double*>(arrays_[windows_[step.window].array]);
+    Index signs = 0;  // It is negative if any position is, or lies beyond the end.
+#pragma omp simd reduction(| : signs)
+    for (Index n = 0; n < count; ++n) signs |= positions[n] | (size - 1 - positions[n]);
+    if (signs >= 0) {
+#pragma GCC unroll 8
+      for (Index n = 0; n < count; ++n) visit(array[positions[n]], n);
+      return;
+    }
     for (Index n = 0; n < count; ++n) {
-      if (const Index at = positions[n];
-          static_cast<std::uint64_t>(at) < static_cast<std::uint64_t>(size)) {
-        visit(array[at], n);
-      } else if (at < 0 && at >= -size) {
-        visit(array[at + size], n);
+      if (const Index at = positions[n]; at >= -size && at < size) {
+        visit(array[at < 0 ? at + size : at], n);
       } else {
         is_inside_ = false;
       }

@@ -91,8 +91,7 @@ void Runtime::Launch(Request& request) {
     // Waiting for the check before the post would hold up a rank with other work or requests.
     if (request.collective->checksums[0])
       request.checking = mpi_->SumChecksums(*request.collective, comm);
-    request.handle =
-        mpi_->Start(*request.collective, data + OperandOffset(bytes), data, type, comm);
+    request.handle = mpi_->Start(*request.collective, request.operand, data, type, comm);
   } else if (request.role == Role::kSend) {
     if (!request.adjoint) forward_sends_ = Next(forward_sends_);
     request.handle =
@@ -124,7 +123,7 @@ void Runtime::Offer(Request& gather) {
   gather.envelope.tag = library_.tag_bound - on.last_gather;
   for (int peer = 0; peer < on.size; ++peer) {
     Request send = PartOf(gather, Role::kSend, peer);
-    send.lent = gather.data() + OperandOffset(gather.envelope.bytes);
+    send.lent = gather.operand;
     // Lingering sends end in order, so the last one owns the bytes.
     if (peer == on.size - 1) send.buffer = std::move(gather.buffer);
     Launch(send);
@@ -199,7 +198,7 @@ void Runtime::Recall(const std::vector<RequestId>& ids) {
 // After a failure, MPI must let go of XLA's memory.
 // A send that is past cancelling can only be given some time.
 void Runtime::Recall(Lock& lock, Request& request) {
-  if (!request.lent || !request.in_flight) return;
+  if (!request.lent || !request.in_flight || request.role == Role::kCollective) return;
   try {
     if (request.role == Role::kReceive) mpi_->Cancel(request.handle);
     Poller poller({}, [] { return std::string(); });
@@ -210,7 +209,7 @@ void Runtime::Recall(Lock& lock, Request& request) {
 }
 
 RequestId Runtime::Icollective(Memory& memory, const Call& call, Collective collective, int op,
-                               Span data, RequestId reverses) {
+                               Span data, RequestId reverses, void* lent) {
   const char* const name = kCollectiveNames[static_cast<std::size_t>(collective.kind)];
   return At(call, name, [&](Lock&) {
     Request request = Begin(call, name, Role::kCollective, reverses);
@@ -222,10 +221,14 @@ RequestId Runtime::Icollective(Memory& memory, const Call& call, Collective coll
     const std::size_t bytes =
         static_cast<std::size_t>(collective.receive.total) * datatypes_.at(call.datatype).size;
     request.envelope.bytes = bytes;
-    request.buffer = pool_.Take(OperandOffset(bytes) + data.bytes);
-    char* const result = request.buffer.data.get();
-    const bool has_one_buffer = collective.kind == CollectiveKind::kBcast;
-    memory.Read(has_one_buffer ? result : result + OperandOffset(bytes), data);
+    request.lent = static_cast<char*>(lent);
+    if (!lent) request.buffer = pool_.Take(OperandOffset(bytes) + data.bytes);
+    request.operand = lent ? static_cast<char*>(data.data) : request.data() + OperandOffset(bytes);
+    if (collective.kind == CollectiveKind::kBcast) {  // It has only one buffer.
+      memory.Read(request.data(), data);
+    } else if (!lent) {
+      memory.Read(request.operand, data);
+    }
     collective.op = operators_.at(static_cast<std::size_t>(op));
     request.collective = std::make_unique<Collective>(std::move(collective));
     return Post(call, std::move(request), reverses);
@@ -369,7 +372,7 @@ void Runtime::WaitCollective(Memory& memory, const Call& call, RequestId id, Spa
     if (request.envelope.bytes != result.bytes)
       throw Error("this request was posted for a result of another size.");
     if (request.collective->in_turns) return TakeTurn(lock, memory, id, std::move(request), result);
-    memory.Write(result, request.buffer.data.get());
+    if (result.data != request.lent) memory.Write(result, request.data());
     pool_.Return(std::move(request.buffer));
   });
 }

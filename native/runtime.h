@@ -76,8 +76,9 @@ class Runtime {
   Envelope WaitSend(const Call& call, RequestId id);
   // `result` gets the message, and `old` where the message does not reach.
   Envelope WaitRecv(Memory& memory, const Call& call, RequestId id, Span old, Span result);
+  // If the host's memory is `lent` for the result, so is `data`, and both must outlive a failure.
   RequestId Icollective(Memory& memory, const Call& call, Collective collective, int op, Span data,
-                        RequestId reverses);
+                        RequestId reverses, void* lent = nullptr);
   void WaitCollective(Memory& memory, const Call& call, RequestId id, Span result);
 
   // The index of an open request that a wait would not block on, or -1.
@@ -124,6 +125,7 @@ class Runtime {
     Envelope envelope;
     Staging buffer;        // For a collective, its result and then its operand.
     char* lent = nullptr;  // In the place of the buffer.
+    char* operand = nullptr;  // A collective's.
     Handle handle = 0;
     bool in_flight = false;
     std::optional<Handle> checking;  // The sum of a collective's checksums, until it has arrived.

@@ -8,12 +8,14 @@ import collections
 import ctypes
 import random
 import shutil
+import struct
 
 import pytest
 
 from mpiad.mpi_table import KINDS
 from mpiad.request_model import AdjointOrder, Posted, RequestError, RequestTable
 from mpiad.runtime import native
+from mpiad.runtime.requests import PACKED
 
 PROC_NULL, ANY = -2, -1
 RANKS, COMMS, TAGS = 2, 2, 2  # So few that channels are shared.
@@ -56,6 +58,8 @@ class Native:
         for comm in range(2 * COMMS):
             self.call("add_comm", ctypes.c_uint64(comm), *native.integers(range(RANKS)), 0)
         self.buffer = ctypes.create_string_buffer(ROOM)
+        self.address = ctypes.c_void_p(ctypes.addressof(self.buffer))
+        self.site = ctypes.create_string_buffer(b"here")
 
     def note(self, *post):
         self.posts.append(post)
@@ -82,22 +86,20 @@ class Native:
         return tape
 
     def post(self, tape, role, comm, peer, tag, size, reverses):
-        start, length = (b"here", comm, 0, tape, reverses), ctypes.c_size_t(size)
-        if role == "send":
-            return self.call("isend", *start, self.buffer, length, peer, tag, 0)
-        if role == "receive":
-            return self.call("irecv", *start, length, peer, tag)
-        kind, counts = list(KINDS).index("allreduce"), native.integers([size])
-        unchecked = [ctypes.c_uint64(0)] * 2
-        return self.call(
-            "icollective", *start, self.buffer, length, kind, 0, 0, *counts, *counts, *unchecked
-        )
+        packed = self.packed(comm, tape, reverses, size, peer, tag)
+        if role != "collective":
+            return self.call("isend" if role == "send" else "irecv", packed)
+        allreduce = struct.pack("9q", list(KINDS).index("allreduce"), 0, 0, 1, 1, 0, 0, size, size)
+        return self.call("icollective", packed, allreduce, None)
+
+    def packed(self, comm, tape, request, size, peer=0, tag=0):
+        site, data = ctypes.addressof(self.site), ctypes.addressof(self.address)
+        return PACKED.pack(site, comm, 0, tape, request, data, size, peer, tag, 0)
 
     def wait(self, tape, role, comm, number, size, status):
         self.status = status
         name = {"send": "wait_send", "receive": "wait_recv", "collective": "wait_collective"}[role]
-        length = ctypes.c_size_t(size if role == "collective" else ROOM)
-        self.call(name, b"here", comm, 0, tape, number, self.buffer, length)
+        self.call(name, self.packed(comm, tape, number, size if role == "collective" else ROOM))
 
     def settle(self, tape):
         self.call("settle_tape", tape)

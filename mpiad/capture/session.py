@@ -96,7 +96,7 @@ class Session:
     def __init__(self, in_blocks: bool, keeps_guards: bool, is_printed: bool = False) -> None:
         self.tape = TapeWithCalls() if is_printed else Tape()
         self.keeps_guards = keeps_guards
-        self.shadow = Shadow(self.tape)
+        self.shadow = Shadow(self.tape, shares_fields=not is_printed)
         if isinstance(self.tape, TapeWithCalls):
             self.tape.tracked = self.shadow.scalars
         self.decisions = Decisions(self.tape, may_redecide=not is_printed)

@@ -6,17 +6,34 @@ code, or the other way.
 
 import ctypes
 import functools
-from typing import Protocol
+import struct
+from typing import NoReturn, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from mpiad.compat.numpy import DATA_FIELD
+from mpiad.errors import Error
 from mpiad.mpi_table import KINDS, MODES
 from mpiad.rules import Collective, Context
 from mpiad.rules.agreement import checksums
 from mpiad.runtime import native
 from mpiad.typing import Shape
+
+PACKED = struct.Struct("10q")  # As `Packed` in native/exports.cc.
+_MODES = {mode: number for number, mode in enumerate(MODES)}
+_SMALLEST_LOAN = 1 << 14  # Bytes. A shorter operand is copied in no time.
+
+_Loans = dict[int, tuple[np.ndarray, np.ndarray]]
+# By tape and request, the operands and results that MPI works on in place. Those of a sweep that
+# has failed stay for good, since a collective cannot be cancelled.
+_loans: dict[int, _Loans] = {}
+_NO_LOANS: _Loans = {}
+
+
+def end_loans(tape: int) -> None:
+    """Let go of a tape's arrays, once a sweep has succeeded. Compiled code may have waited."""
+    _loans.pop(tape, None)
 
 
 class Requests(Protocol):
@@ -46,7 +63,8 @@ class Requests(Protocol):
 
     def icollective(
         self, tape: int, rows: ArrayLike, collective: Collective, reverses: int = 0
-    ) -> int: ...
+    ) -> int:
+        """The rows must not change until the wait."""
 
     def wait_send(self, tape: int, request: int) -> None: ...
 
@@ -57,24 +75,18 @@ class Requests(Protocol):
 
 
 class NativeRequests(Requests):
-    """Each method is one call of the native library."""
+    """Each method is one call of the native library, with its arguments packed.
+
+    An array is passed as the place of its own field for its address, so it must outlive the call.
+    """
 
     def __init__(self, context: Context, dtype: np.dtype) -> None:
         self._rank, self._dtype = context.comm.rank, dtype
-        call = (
-            str(context.site).encode(errors="replace"),
-            context.comm.number,
-            native.datatype_number(dtype),
-        )
-        self._isend, self._irecv, self._icollective = (
-            functools.partial(native.function(name), *call)
-            for name in ("isend", "irecv", "icollective")
-        )
-        self._wait_send, self._wait_recv, self._wait_collective = (
-            functools.partial(native.function(name), *call)
-            for name in ("wait_send", "wait_recv", "wait_collective")
-        )
-        self._described: dict[tuple[Collective, Shape], tuple[object, ...]] = {}
+        self._site = ctypes.create_string_buffer(str(context.site).encode(errors="replace"))
+        line = ctypes.addressof(self._site), context.comm.number, native.datatype_number(dtype)
+        self._pack = functools.partial(PACKED.pack, *line)
+        self._library = native.library()
+        self._described: dict[tuple[Collective, Shape], bytes] = {}
 
     def isend(
         self,
@@ -86,21 +98,26 @@ class NativeRequests(Requests):
         reverses: int = 0,
     ) -> int:
         data = np.ascontiguousarray(x, self._dtype)
-        return self._isend(tape, reverses, *_span(data), dest, tag, MODES.index(mode))
+        place = id(data) + DATA_FIELD
+        packed = self._pack(tape, reverses, place, data.nbytes, dest, tag, _MODES[mode])
+        request: int = self._library.mpiad_isend(packed)
+        return request if request >= 0 else _fail()
 
     def irecv(
         self, tape: int, count: int = 0, source: int = 0, tag: int = 0, reverses: int = 0
     ) -> int:
-        size = ctypes.c_size_t(count * self._dtype.itemsize)
-        return self._irecv(tape, reverses, size, source, tag)
+        packed = self._pack(tape, reverses, 0, count * self._dtype.itemsize, source, tag, 0)
+        request: int = self._library.mpiad_irecv(packed)
+        return request if request >= 0 else _fail()
 
     def wait_send(self, tape: int, request: int) -> None:
-        self._wait_send(tape, request)
+        if self._library.mpiad_wait_send(self._pack(tape, request, 0, 0, 0, 0, 0)):
+            _fail()
 
     def wait_recv(self, tape: int, request: int, shape: Shape) -> np.ndarray:
         data = np.zeros(shape, self._dtype)
-        self._wait_recv(tape, request, *_span(data))
-        return data
+        packed = self._pack(tape, request, id(data) + DATA_FIELD, data.nbytes, 0, 0, 0)
+        return _fail() if self._library.mpiad_wait_recv(packed) else data
 
     def icollective(
         self, tape: int, rows: ArrayLike, collective: Collective, reverses: int = 0
@@ -109,28 +126,40 @@ class NativeRequests(Requests):
         key = collective, data.shape[1:]
         if (described := self._described.get(key)) is None:
             described = self._described[key] = self._description(*key)
-        return self._icollective(tape, reverses, *_span(data), *described)
+        packed = self._pack(tape, reverses, id(data) + DATA_FIELD, data.nbytes, 0, 0, 0)
+        if data.nbytes < _SMALLEST_LOAN or not tape:
+            request: int = self._library.mpiad_icollective(packed, described, None)
+            return request if request >= 0 else _fail()
+        result = np.empty((sum(collective.receive), *data.shape[1:]), self._dtype)
+        # The loan comes first, since MPI may have the memory even if the call fails.
+        loans = _loans.setdefault(tape, {})
+        loans[0] = data, result
+        lent = ctypes.c_void_p(id(result) + DATA_FIELD)
+        if (request := self._library.mpiad_icollective(packed, described, lent)) < 0:
+            _fail()
+        loans[-request if reverses > 0 else request] = loans.pop(0)
+        return request
 
-    def _description(self, collective: Collective, row: Shape) -> tuple[object, ...]:
+    def _description(self, collective: Collective, row: Shape) -> bytes:
         width = row[0] if row else 1
-        return (
-            list(KINDS).index(collective.kind),
-            native.operator_number(collective.op),
-            int(collective.root),
-            *native.integers([width * count for count in collective.send]),
-            *native.integers([width * count for count in collective.receive]),
-            *map(ctypes.c_int64, checksums(collective, self._rank, (self._dtype.name, row))),
-        )
+        kind, op = list(KINDS).index(collective.kind), native.operator_number(collective.op)
+        send, receive = collective.send, collective.receive
+        sums = checksums(collective, self._rank, (self._dtype.name, row))
+        fields = [kind, op, collective.root, len(send), len(receive), *sums]
+        fields += [width * count for count in (*send, *receive)]
+        return struct.pack(f"{len(fields)}q", *fields)
 
     def wait_collective(self, tape: int, request: int, shape: Shape) -> np.ndarray:
-        data = np.empty(shape, self._dtype)
-        self._wait_collective(tape, request, *_span(data))
+        loans = _loans.get(tape, _NO_LOANS)
+        loan = loans.get(request)
+        data = loan[1].reshape(shape) if loan else np.empty(shape, self._dtype)
+        packed = self._pack(tape, request, id(data) + DATA_FIELD, data.nbytes, 0, 0, 0)
+        if self._library.mpiad_wait_collective(packed):
+            _fail()
+        if loan:
+            del loans[request]
         return data
 
 
-def _span(data: np.ndarray) -> tuple[ctypes.c_void_p, ctypes.c_size_t]:
-    """An array's address and its size in bytes, as the library takes them.
-
-    The pointer is the array's own field, so the array must outlive the call.
-    """
-    return ctypes.c_void_p.from_address(id(data) + DATA_FIELD), ctypes.c_size_t(data.nbytes)
+def _fail() -> NoReturn:
+    raise Error(native.take_error())

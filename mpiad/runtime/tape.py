@@ -12,7 +12,7 @@ import numpy as np
 from mpiad.errors import Error, Site, located
 from mpiad.mpi_table import Role
 from mpiad.rules import Communicator
-from mpiad.runtime import backend, failure
+from mpiad.runtime import backend, failure, requests
 from mpiad.runtime.group import Group, Label
 from mpiad.runtime.mpi import MPI
 
@@ -64,6 +64,7 @@ class MessageTape:
                     if waits_for_effects:
                         jax.effects_barrier()
                 backend.current.call("settle_tape", self.number)
+                requests.end_loans(self.number)
                 if self.fault:
                     raise self.fault
         except BaseException:

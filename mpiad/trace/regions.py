@@ -17,6 +17,7 @@ from mpiad.trace.tape import Op
 from mpiad.typing import Array, Shape
 
 _WAYS = 4  # In which `_fitted` tries to see a view as a box.
+_SMALLEST_FIELD, _MOST_FIELDS = 1024, 32
 
 
 class Box(NamedTuple):
@@ -95,6 +96,29 @@ def _fitted(frame: Shape, shape: Shape, strides: Shape, way: int) -> _Fit | None
     shift = sum([(size - 1) * stride for size, stride in axes if stride < 0])
     last_starts = map(operator.sub, box.frame, box.extents)
     return _Fit(region, shift, tuple(zip(_pitches(box.frame), box.frame, last_starts)))
+
+
+def in_a_field(
+    frame: Shape, offset: int, shape: Shape, strides: Shape
+) -> tuple[Region, Shape, Region] | None:
+    """For a view that is most of one *field*: that field's region and shape, and the view's in it.
+
+    A field is one of a few large arrays that a buffer holds along its leading axes.
+    """
+    steps = [(size - 1) * stride for size, stride in zip(shape, strides)]
+    first = offset + sum([step for step in steps if step < 0])
+    last = offset + sum([step for step in steps if step > 0])
+    for axis in range(1, len(frame)):
+        inner, count = frame[axis:], math.prod(frame[:axis])
+        size = math.prod(inner)
+        if size < _SMALLEST_FIELD or count > _MOST_FIELDS or first // size != last // size:
+            break
+        if count > 1 and 2 * math.prod(shape) > size:
+            start = first // size * size
+            field = resolve(frame, start, inner, tuple(_pitches(inner)))
+            view = resolve(inner, offset - start, shape, strides)
+            return (field, inner, view) if field and view else None
+    return None
 
 
 def positions(offset: int, shape: Shape, strides: Shape) -> np.ndarray:

@@ -12,11 +12,13 @@ from mpi4py import MPI
 from support import assert_gradient, comm, left, random, rank, right, score, size, weighted
 
 import mpiad
-from mpiad.capture.lower import cutting
+from mpiad.capture.lower import cutting, translation
 from mpiad.capture.numpy import ufunc_table, ufuncs
 from mpiad.errors import Site
 from mpiad.execute import Interpreted, Staged, choosing
-from mpiad.execute.interpreter import slopes
+from mpiad.execute.interpreter import parts, slopes
+from mpiad.runtime import requests as native_requests
+from mpiad.trace import regions
 from mpiad.trace.spans import Body, BodyStep
 from mpiad.trace.tape_ops import numpy_semantics
 from mpiad.transform import Care
@@ -318,3 +320,86 @@ def test_slopes_at_special_points_are_those_of_the_compiled_block(care, monkeypa
 def test_functions_that_stencils_use_compile_nothing(fn, compilations):
     assert_gradient(fn, random(4, 5), random())
     assert not compilations
+
+
+def with_fields(start):
+    """A wave whose two time levels, and two coefficients, are parts of one array each."""
+    before, now = np.zeros((2, 36, 36))
+    media = np.stack([start, start**2])[:, None] * np.ones((2, 1, 1))
+    now[1:-1, 1:-1] = start
+    for step in range(10):
+        comm.Sendrecv(now[-2], right, recvbuf=now[0], source=left)
+        curvature = now[2:, 1:-1] + now[:-2, 1:-1] + now[1:-1, :1:-1] - 3 * now[1:-1, 1:-1]
+        before[1:-1, 1:-1] = np.sin(now[1:-1, 1:-1]) + 0.1 * media[0, step % 2] * curvature
+        before[3, 4] += now[5, 6]
+        before[1:-1, 1:-1] -= 0.1 * media[1, 1].T * before[2:, 2:]
+        before, now = now, before
+    return score(now)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_fields_that_share_an_array(is_fused, request, compilations):
+    if is_fused:
+        request.getfixturevalue("all_fused")
+    assert_gradient(with_fields, random(34, 34))
+    assert not compilations
+
+
+def test_a_stencil_on_one_of_several_fields_copies_it_once(monkeypatch):
+    def fn(u):
+        fields = np.stack([u, u, u])
+        field = fields[1]
+        return np.sum(field[2:] * field[:-2] * field[1:-1])
+
+    sources, read_box = [], parts.read_box
+    monkeypatch.setitem(
+        translation._RULES,
+        regions.read_box,
+        lambda code, x, *args, **kwargs: (
+            sources.append(x.shape) or read_box(code, x, *args, **kwargs)
+        ),
+    )
+    assert_gradient(fn, random(2000))
+    assert sources == [(3, 2000), (2000,), (2000,), (2000,)]
+
+
+def test_the_parts_of_a_complex_array(compilations):
+    def fn(u):
+        z = np.fft.fft(u * (1 + 2j) + u[::-1] ** 2)
+        return score(z.real * z.imag, z.real.T, z.imag[1:], z.view(float)[:, ::2] ** 2)
+
+    assert_gradient(fn, random(5, 6))
+    assert not compilations
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.sanitized
+@pytest.mark.on_each_mpi
+@pytest.mark.parametrize("compiles", [False, True])
+def test_long_collectives_work_in_the_arrays_themselves(compiles, monkeypatch):
+    def fn(u):
+        summed, turned, copy = np.empty_like(u), np.empty_like(u), u * u
+        request = comm.Iallreduce(np.sin(u), summed)
+        if u[0, 0] > 0:  # This ends a block.
+            comm.Bcast(copy, 1)
+            comm.Alltoall(copy * u, turned)
+            request.Wait()
+        return score(summed * turned)
+
+    earlier = set(native_requests._loans)  # Those of sweeps that failed.
+    if compiles:  # One end of the request, on some ranks.
+        turns, chosen = itertools.count(rank), {}
+        monkeypatch.setattr(
+            Interpreted,
+            "executor",
+            lambda x, care, runs: x._staged if chosen.setdefault(x, next(turns) % 2) else x,
+        )
+    assert_gradient(fn, random(size, 1000))
+    assert native_requests._loans.keys() <= earlier
+
+
+def test_the_slope_of_tanh_keeps_its_digits_in_the_tails():
+    gradient = mpiad.grad(lambda x: np.tanh(x).sum())
+    for x in (np.array([0.5, 3.0]), np.array([0.5, 3.0, 18.0, -30.0])):
+        np.testing.assert_allclose(gradient(x), np.cosh(x) ** -2.0, rtol=1e-12)

@@ -62,7 +62,9 @@ from mpiad.typing import Shape
 # None, or else its slot and the stretch that has the slot.
 Scalar: TypeAlias = tuple[object, Any, Stretch | None]
 # A view that is a box of its owner's elements: the region, where that starts, and the view's type.
-_Box: TypeAlias = tuple[regions.Region, Value, Type]
+_Part: TypeAlias = tuple[regions.Region, Value, Type]
+# The same, and if it is most of a field of its owner's, that field and the view's place in it.
+_Box: TypeAlias = tuple[regions.Region, Value, Type, tuple[_Part, _Part] | None]
 
 _PART_DTYPES = {dtype: np.finfo(dtype).dtype for dtype in TRACKED_DTYPES}
 _SPARE_SCALARS = 1 << 12
@@ -107,8 +109,9 @@ def _first_overlapping(buffers: Sequence[Buffer], start: int, end: int) -> Buffe
 class Shadow:
     """The tracked numbers, arrays and objects of one recording."""
 
-    def __init__(self, tape: Tape) -> None:
+    def __init__(self, tape: Tape, shares_fields: bool) -> None:
         self.tape = tape
+        self.shares_fields = shares_fields
         self.scalars: dict[int, Scalar] = {}  # By the number's identity.
         self.most_scalars = _SPARE_SCALARS  # Beyond this many, the unused ones are dropped.
         self.tainted = Identities[Value]()  # Opaque objects that were made from tracked data.
@@ -130,6 +133,8 @@ class Shadow:
         self._buffers: dict[int, Buffer] = {}
         self._lent: dict[int, list[Buffer]] = {}  # By `lender_id`.
         self._boxes: dict[Hashable, _Box | None] = {}
+        # The fields that were read, by their buffer's value, their start and their type.
+        self._fields: dict[tuple[Value, Value, Type], Value] = {}
         # The last masks, and their positions.
         self._selections = deque[tuple[bytes, Value]](maxlen=_POSITIONS_KEPT)
         self._are_positions: dict[Value, bool] = {}  # Whether an index array has no negative entry.
@@ -339,10 +344,14 @@ class Shadow:
                     self.residuals.save(buffer.value, array)
                 return buffer.value
             if box := self._box(buffer, array):
-                region, starts, type = box
+                region, starts, type, within = box
+                value = buffer.value
+                if within:
+                    value = self._field(value, within[0])
+                    region, starts, type = within[1]
                 if region.is_identity:
-                    return buffer.value
-                value = tape.emit(region.read, (buffer.value, starts), type)
+                    return value
+                value = tape.emit(region.read, (value, starts), type)
                 if self.residuals and site in self.residuals.makers:
                     self.residuals.offer_result(region.read, site, value, array)
                 return value
@@ -359,7 +368,7 @@ class Shadow:
         if buffer and key is None and _is_all_of(buffer, array):
             value = buffer.value
         elif buffer and key is None and (box := self._box(buffer, array)):
-            region, starts, type = box
+            region, starts, type, _ = box
             value = buffer.value
             if not region.is_identity:
                 value = tape.emit(region.read, (value, starts), type)
@@ -383,10 +392,30 @@ class Shadow:
             return self._boxes[key]
         except KeyError:
             layout = self._layout(buffer, array) if array.size else None
-        region = layout and regions.resolve(buffer.shape, layout[0], array.shape, layout[1])
-        box = region and (region, self.tape.integers(region.starts), (array.shape, array.dtype))
-        self._boxes[key] = box
+        box = self._boxes[key] = layout and self._resolved(buffer, array, *layout)
         return box
+
+    def _resolved(self, buffer: Buffer, array: ndarray, offset: int, strides: Shape) -> _Box | None:
+        def part(region: regions.Region, shape: Shape) -> _Part:
+            return region, self.tape.integers(region.starts), (shape, array.dtype)
+
+        view = buffer.shape, offset, array.shape, strides
+        if (region := regions.resolve(*view)) is None:
+            return None
+        found = regions.in_a_field(*view) if self.shares_fields else None
+        within = found and (part(found[0], found[1]), part(found[2], array.shape))
+        return *part(region, array.shape), within
+
+    def _field(self, whole: Value, field: _Part) -> Value:
+        """Read a field once for all its views.
+
+        A sweep then copies it once, and a fused loop takes a stencil's operands from that copy.
+        """
+        region, starts, type = field
+        if (value := self._fields.get((whole, starts, type))) is None:
+            value = self.tape.emit(region.read, (whole, starts), type)
+            self._fields[whole, starts, type] = value
+        return value
 
     def _read(self, buffer: Buffer, array: ndarray, key: Index) -> Value:
         """Read any view of a buffer, with or without an index."""

@@ -121,6 +121,7 @@ class Code:
         self.outputs: list[Variable] = []
         # The slots of matrices that are views of their transposes.
         self.transposes: set[int] = set()
+        self.pairs: dict[int, Variable] = {}  # By the slots of their parts, complex arrays.
         self.origin: object = None  # For the instructions that are added next.
 
     @property

@@ -28,6 +28,7 @@ from mpiad.runtime.requests import Requests
 from mpiad.transform import Care
 
 _HANDLE = np.dtype(np.int32)
+_NOTHING = np.int32(0)
 _EXTREMES = {"MAX": np.argmax, "MIN": np.argmin}
 
 
@@ -39,24 +40,18 @@ def _requests(context: Context, dtype: np.dtype) -> Requests:
 
 def _without_data(
     code: Code,
-    call: Callable[..., Any],
+    call: Callable[..., np.int32],
     operands: Sequence[Variable],
     message: PostOrWait,
     replays: Variable | None = None,
 ) -> Variable:
-    """Emit a call that takes the tape after its operands, and returns a request or nothing."""
+    """Emit a call that takes the tape after its operands, and returns a request or zero."""
     if replays is None:
-        return code.emit(
-            lambda *args: np.int32(call(*args) or 0),
-            (*operands, code.tape),
-            (),
-            _HANDLE,
-            message=message,
-        )
+        return code.emit(call, (*operands, code.tape), (), _HANDLE, message=message)
 
-    def replay(*args: Any) -> int:
+    def replay(*args: Any) -> np.int32:
         *others, recorded, tape = args
-        return int(call(*others, tape, recorded.item()))
+        return call(*others, tape, recorded.item())
 
     return _without_data(code, replay, (*operands, replays), message)
 
@@ -72,9 +67,9 @@ def isend(
     """A post has `replays` only under the verifier; see `Requests`."""
     requests = _requests(context, x.dtype)
 
-    def post(x: Any, envelope: Any, tape: int, replays: int = 0) -> int:
+    def post(x: Any, envelope: Any, tape: int, replays: int = 0) -> np.int32:
         dest, tag = envelope.tolist()
-        return requests.isend(tape, x, dest, tag, mode, replays)
+        return np.int32(requests.isend(tape, x, dest, tag, mode, replays))
 
     adjoint = functools.partial(isend_adjoint, requests, x.shape, x.dtype)
     message = PostOrWait(context.comm, lambda care: adjoint, (RESULT, TAPE), True)
@@ -85,9 +80,12 @@ def wait_send(code: Code, request: Variable, dtype: np.dtype, context: Context) 
     requests = _requests(context, dtype)
     adjoint = functools.partial(wait_send_adjoint, requests)
     message = PostOrWait(context.comm, lambda care: adjoint, (request.slot, TAPE))
-    _without_data(
-        code, lambda request, tape: requests.wait_send(tape, int(request)), (request,), message
-    )
+
+    def wait(request: Any, tape: int) -> np.int32:
+        requests.wait_send(tape, int(request))
+        return _NOTHING
+
+    _without_data(code, wait, (request,), message)
 
 
 def irecv(
@@ -100,9 +98,9 @@ def irecv(
 ) -> Variable:
     requests = _requests(context, dtype)
 
-    def post(envelope: Any, tape: int, replays: int = 0) -> int:
+    def post(envelope: Any, tape: int, replays: int = 0) -> np.int32:
         source, tag = envelope.tolist()
-        return requests.irecv(tape, math.prod(shape), source, tag, replays)
+        return np.int32(requests.irecv(tape, math.prod(shape), source, tag, replays))
 
     adjoint = functools.partial(irecv_adjoint, requests)
     message = PostOrWait(context.comm, lambda care: adjoint, (RESULT, TAPE))
@@ -165,8 +163,8 @@ def icollective(
     requests, comm = _requests(context, dtype), context.comm
     x = moves.ravel(code, moves.cast(code, x, dtype))
 
-    def post(x: Any, tape: int, replays: int = 0) -> int:
-        return requests.icollective(tape, x, collective, replays)
+    def post(x: Any, tape: int, replays: int = 0) -> np.int32:
+        return np.int32(requests.icollective(tape, x, collective, replays))
 
     def of_a_sum(bar: None, request: Any, tape: int) -> Any:
         part = requests.wait_collective(tape, -int(request), (sum(collective.send),))

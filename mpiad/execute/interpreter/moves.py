@@ -64,9 +64,21 @@ def imag(code: Code, z: Variable) -> Variable:
     return code.linear(np.imag, z, z.shape, lambda bar: bar * -1j, Memory.VIEW, dtype)
 
 
+def part_of(code: Code, z: Variable, is_imaginary: bool) -> Variable:
+    """A copy of the real or the imaginary part. If that is kept, the other is not."""
+    take = np.imag if is_imaginary else np.real
+
+    def back(bar: ndarray) -> ndarray:
+        return bar * -1j if is_imaginary else bar.astype(complex)
+
+    dtype = np.finfo(z.dtype).dtype
+    return code.linear(lambda z: take(z).copy(), z, z.shape, back, dtype=dtype)
+
+
 def to_pairs(code: Code, z: Variable) -> Variable:
     """The real and the imaginary parts, along a new last axis."""
     dtype = np.finfo(z.dtype).dtype
+    code.pairs[len(code.variables)] = z
     return code.linear(
         _pairs, z, (*z.shape, 2), lambda bar: _conjugated(_joined(bar)), Memory.VIEW, dtype
     )

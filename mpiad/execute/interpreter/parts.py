@@ -16,6 +16,7 @@ from numpy import ndarray
 
 from mpiad.compat.numpy import DATA_FIELD
 from mpiad.execute.cotangents import Cotangent, owned, wide
+from mpiad.execute.interpreter import moves
 from mpiad.execute.interpreter.code import MOVE, Code, Form, Gives, Memory, Pull, Shape, Variable
 from mpiad.runtime import native
 from mpiad.transform import Care
@@ -72,9 +73,12 @@ def _fixed(code: Code, starts: Variable) -> Shape | None:
 def read_box(code: Code, x: Variable, starts: Variable, box: StridedBox) -> Variable:
     """Read a box. A small one is copied, so that the array can still be overwritten or freed."""
     fixed = _fixed(code, starts)
-    view = _viewer(box, fixed)
     frame, shape = box.frame, box.shape
-    is_small = 2 * math.prod(shape) < x.size
+    if fixed and (z := code.pairs.get(x.slot)) and _is_one_part(box, z):
+        return moves.reshape(code, moves.part_of(code, z, is_imaginary=bool(fixed[-1])), shape)
+    view = _viewer(box, fixed)
+    is_a_field = box.sizes[1:] == frame[1:] and box.sizes[0] == 1 < frame[0]
+    is_small = is_a_field or 2 * math.prod(shape) < x.size
     is_whole = box.sizes == frame and not box.flipped
     inverse = sorted(box.order, key=box.order.__getitem__)
 
@@ -105,6 +109,12 @@ def read_box(code: Code, x: Variable, starts: Variable, box: StridedBox) -> Vari
     if is_whole and tuple(box.order) == (1, 0):
         code.transposes.add(len(code.variables))
     return code.emit(read, (x, starts), shape, x.dtype, pull, Memory.VIEW, form=form)
+
+
+def _is_one_part(box: StridedBox, z: Variable) -> bool:
+    """Whether a box in the pairs of a complex array is just its real or its imaginary part."""
+    is_in_order = not box.flipped and list(box.order) == sorted(box.order)
+    return is_in_order and box.frame == (*z.shape, 2) and box.sizes == (*z.shape, 1)
 
 
 def write_box(

@@ -17,6 +17,8 @@ from mpiad.transform import Care
 
 Slope = Callable[..., ndarray]
 
+_FLATTEST_TANH = 1e-3
+
 
 def alarmed(part: ndarray, bar: ndarray, is_tied: ndarray) -> ndarray:
     """The share `part`, with NaN where a derivative passes through a kink."""
@@ -97,6 +99,14 @@ def _arcsin(bar: ndarray, a: ndarray, care: Care) -> ndarray:
     return _pinned(bar / np.sqrt((1 - a) * (1 + a)), care, lambda: abs(a) == 1)
 
 
+def _tanh(bar: ndarray, a: ndarray, y: ndarray) -> ndarray:
+    """The slope of tanh. The quick form loses its digits in the tails."""
+    slope = 1 - y * y
+    if y.dtype == float and slope.min(initial=1) > _FLATTEST_TANH:
+        return bar * slope
+    return bar / np.square(np.cosh(a))
+
+
 def _wrapped(part: ndarray, y: ndarray, care: Care) -> ndarray:
     """A remainder jumps at zero, which matters even where its cotangent is zero."""
     return np.where((y == 0) & (care is Care.WATCHFUL), np.nan, part)
@@ -157,7 +167,7 @@ OF_REAL_NUMBERS: dict[np.ufunc, tuple[Slope, ...]] = {
     ),
     np.sinh: (lambda bar, a: bar * np.cosh(a),),
     np.cosh: (lambda bar, a: bar * np.sinh(a),),
-    np.tanh: (lambda bar, a: bar / np.square(np.cosh(a)),),
+    np.tanh: (_tanh,),
     np.arcsinh: (lambda bar, a: bar / np.hypot(a, 1),),
     np.arctanh: (lambda bar, a: bar / (1 + a) / (1 - a),),
     **dict.fromkeys((np.deg2rad, np.radians), (lambda bar: bar * (math.pi / 180),)),

@@ -23,7 +23,8 @@ Invariants:
 import math
 import struct
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -37,6 +38,7 @@ from mpiad.runtime import native
 TYPES = list(abi.LOOP_TYPES)  # NumPy's codes for them.
 MOST_AXES = 6
 
+_SIZE = attrgetter("size")
 _NUMBERS = {name: number for number, name in enumerate(abi.LOOP_OPERATIONS)}
 _WRITES = frozenset({"store", "increase", "decrease", "scatter"})
 _PRODUCT_PLACES = {"add": (1, 0), "subtract": (1,)}  # The operands that may be a folded product.
@@ -59,7 +61,7 @@ class NativeLoop(NamedTuple):
     """
 
     arrays: list[Variable]
-    run: Callable[[Sequence[np.ndarray]], None]
+    run: Callable[[Iterable[np.ndarray]], None]
 
 
 class Assembler:
@@ -209,7 +211,7 @@ def _tile(rows: int, columns: int, registers: int) -> tuple[int, int]:
     return 1, min(columns, 8 * math.ceil(even / 8))
 
 
-def _runner(program: bytes, variables: list[Variable]) -> Callable[[Sequence[np.ndarray]], None]:
+def _runner(program: bytes, variables: list[Variable]) -> Callable[[Iterable[np.ndarray]], None]:
     dtypes = [x.dtype for x in variables]
     sizes = [x.size for x in variables]
     count = len(variables)
@@ -218,9 +220,9 @@ def _runner(program: bytes, variables: list[Variable]) -> Callable[[Sequence[np.
     function = native.library().mpiad_fused
     asarray = cast(Any, np.asarray)
 
-    def run(given: Sequence[np.ndarray]) -> None:
+    def run(given: Iterable[np.ndarray]) -> None:
         arrays = list(map(asarray, given, dtypes, orders))
-        is_fitting = [array.size for array in arrays] == sizes
+        is_fitting = list(map(_SIZE, arrays)) == sizes
         if not (is_fitting and function(program, pack(*map(id, arrays)), count, DATA_FIELD)):
             raise AssertionError("a fused loop was given arrays that it does not fit")
 

@@ -91,8 +91,7 @@ class Nest:
 
         def computed(*given: np.ndarray) -> list[np.ndarray]:
             made = [make(given) for make in makers]
-            every = *given, *made
-            run([every[place] for place in places])
+            run(map((*given, *made).__getitem__, places))
             return made
 
         return ForwardLoop(list(operands.values()), computed)
