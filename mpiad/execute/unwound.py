@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from mpiad import transform
-from mpiad.execute.block import Block, Flags
+from mpiad.execute.block import Block, Flags, ForwardBackward
 from mpiad.execute.chain import Chain
 from mpiad.execute.cotangents import plus, shared, wide
 from mpiad.execute.interpreter import Code, moves, sweeps
@@ -28,6 +28,8 @@ from mpiad.runtime.tape import MessageTape, PastMessage
 from mpiad.typing import Array, TapeNumber
 
 Known = dict[Hashable, Any]  # Arrays by their keys, and the tape's number.
+
+_CARE = transform.Care.WATCHFUL
 
 
 class Fragment:
@@ -42,6 +44,7 @@ class Fragment:
         self.code = code
         self.outputs = [x.slot for x in code.outputs]
         self.communicates = any(instruction.message for instruction in code.instructions)
+        self.temporaries = len(code.instructions) - len(self.outputs)
         # Whether its slots are just the tape, the inputs and then the outputs.
         self.is_bare = self.outputs == list(range(1 + len(code.inputs), len(code.variables)))
         moving = sweeps.moving_slots(code, [x.slot for x in compress(code.inputs, active)])
@@ -49,7 +52,7 @@ class Fragment:
         self.steps = [
             (instruction.result.slot, bool(instruction.message), pulls)
             for instruction in reversed(code.instructions)
-            if (pulls := sweeps.pulls_of(instruction, moving, reached, transform.Care.WATCHFUL))
+            if (pulls := sweeps.pulls_of(instruction, moving, reached, _CARE))
         ]
 
     def compute(self, keys: Sequence[Hashable], known: Known) -> None:
@@ -62,12 +65,62 @@ class Fragment:
 
 
 @dataclass
+class BlockCall:
+    """A recorded operation that runs as a block, which is made only if it has to run.
+
+    Its keys are those of the tape, the inputs and the results. The block sends no message.
+    """
+
+    make: Callable[[], Block]
+    active: Flags
+    dtypes: Sequence[np.dtype]  # The results'.
+
+    communicates = False
+    temporaries = 0
+
+    def compute(self, keys: Sequence[Hashable], known: Known) -> None:
+        """Add the results to what is known."""
+        count = len(self.active)
+        block_sweeps = self.make().forward_only(count, len(self.dtypes))
+        results, _ = _forward(block_sweeps, *[known[key] for key in keys[: 1 + count]])
+        for key, result in zip(keys[1 + count :], results):
+            known.setdefault(key, np.asarray(result))
+
+    def reverse(self, keys: Sequence[Hashable], bars: Known, values: Iterable[Any]) -> None:
+        """The backward step, given the `values` of the tape and the inputs. It runs both sweeps."""
+        count = len(self.active)
+        targets = list(compress(keys[1 : 1 + count], self.active))
+        given = [bars.pop(key, None) for key in keys[1 + count :]]
+        seeded = tuple([bar is not None for bar in given])
+        if not any(seeded):
+            return
+        block_sweeps = self.make().forward_backward(self.active, seeded, _CARE)
+        tape, *inputs = values
+        _, kept = _forward(block_sweeps, tape, *inputs)
+        if block_sweeps.in_place:
+            given = [*compress(given, seeded), *[None] * len(targets)]
+        else:
+            given = [np.asarray(*pair) for pair in compress(zip(given, self.dtypes), seeded)]
+        for key, share in zip(targets, block_sweeps.backward(np.int32(tape), kept, given)):
+            bars[key] = plus(bars[key], np.array(share, wide(share.dtype), order="C"))
+
+
+def _forward(
+    block_sweeps: ForwardBackward, tape: int, *inputs: np.ndarray
+) -> tuple[Sequence[Array], object]:
+    """Run a block's forward sweep, which gets copies of the inputs that it destroys."""
+    destroyed = block_sweeps.in_place.overwrites if block_sweeps.in_place else ()
+    given = [np.array(x, order="C") if n in destroyed else x for n, x in enumerate(inputs)]
+    return block_sweeps.forward(np.int32(tape), given)
+
+
+@dataclass
 class Plan:
     """All that an `UnwoundChain` runs. Its lists begin with the end of the recording."""
 
     known: Known
     steps: list[sweeps.BackwardStep] = field(default_factory=list)
-    computed: list[tuple[Fragment, Sequence[Hashable]]] = field(default_factory=list)
+    computed: list[tuple[Fragment | BlockCall, Sequence[Hashable]]] = field(default_factory=list)
     posts: dict[Hashable, PastMessage] = field(default_factory=dict)  # By their requests' keys.
     epsilon: float = Block.epsilon
 
@@ -115,7 +168,7 @@ class UnwoundChain(Chain):
     def split(
         self, spec: transform.DiffSpec, is_reversed_once: bool = False
     ) -> list[Callable[..., Any]]:
-        assert spec.care is transform.Care.WATCHFUL, "other derivatives need blocks"
+        assert spec.care is _CARE, "other derivatives need blocks"
         plan, known, (inputs, outputs) = self._plan, self._plan.known, self._keys
 
         @np.errstate(all="ignore")

@@ -306,6 +306,9 @@ class Evaluation:
             with self.group.together():
                 self.captured = captured = captured.with_program(captured.in_blocks())
             self.chain = captured.program
+            # Blocks also give cotangents for lost values, which an unwound sweep has not reached.
+            lost = [np.zeros_like(x) for x in compress(captured.inputs, captured.losses)]
+            first = first._replace(arrays=[*first.arrays, *lost])
         if self.care is Care.WATCHFUL:
             self.has_moved = True
 

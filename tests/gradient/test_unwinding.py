@@ -115,7 +115,50 @@ def with_numbers(u):
     return score(u * total, abs(np.fft.fft(u) * (1 + 2j)))
 
 
-@pytest.mark.parametrize("fn", [halos, crossed, collectives, rearranged, with_numbers])
+def joined(u):
+    a, b = u[0], np.sin(u[1:])
+    rows = [np.vstack([b, u]), np.append(u, b, axis=0), np.r_[b, u], np.hstack([a, a * a])]
+    others = [np.vstack([a, b]), np.hstack([u, u * u]), np.c_[a, a * a, u.T], np.append(a, u[1, 1])]
+    return score(*map(np.sin, [*rows, *others, np.r_[a[0], a, 1], np.append(u, b)]))
+
+
+def with_rare_functions(u):
+    """The interpreter has no rule for these, and one has two results."""
+    for count in (4, 5):
+        u = np.interp(np.linspace(0.03, 0.96, count), np.linspace(0, 1, u.size), u.ravel())
+        u = u * scipy.special.erf(comm.sendrecv(u, right, source=left)).astype(u.dtype)
+    sign, size = np.linalg.slogdet(np.outer(u, u) + np.eye(5))
+    return score(np.cross(u[:3], np.exp(u[2:])) * size * sign)
+
+
+def by_elements(u):
+    history, v = [], u.ravel() * 0.5
+    for _ in range(3):
+        for n in range(1, len(v)):
+            v[n] += 0.1 * v[n - 1] * v[n]
+        v = np.sin(v) + comm.sendrecv(v, right, source=left) / 4
+        history += [v[n] * v[-1] for n in range(len(v))]
+    return score(sum(history) * v)
+
+
+def never_waited(u):
+    sent = u * u
+    comm.Isend(sent, right).Free()
+    got, total = np.empty_like(u), np.empty_like(u)
+    comm.Recv(got, left)
+    request = comm.Iallreduce(got, total, MPI.MAX)
+    u = u * np.sin(got)
+    request.Wait()
+    return score(u * total)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        *(halos, crossed, collectives, rearranged, with_numbers),
+        *(joined, with_rare_functions, by_elements, never_waited),
+    ],
+)
 def test_the_gradient_equals_central_differences(fn, at_once):
     assert_unwound(fn, 6, 4)
 
@@ -163,6 +206,61 @@ def test_kinks_are_settled_by_blocks(at_once):
     np.testing.assert_allclose(gradient(random(4) * (rank != 1)), 1)
     np.testing.assert_allclose(gradient(random(4)), 1)
     assert mpiad.stats(gradient).unwound == 1
+
+
+def test_a_kink_in_a_compiled_function_is_settled_too(at_once):
+    gradient = mpiad.grad(lambda u: comm.allreduce(np.sum(np.nanmax(u, 0) + np.nanmin(u, 0))))
+    for u in (random(2, 3), random(2, 3), np.ones((2, 3))):
+        np.testing.assert_allclose(gradient(u), 1)
+    assert mpiad.stats(gradient).unwound == 1
+
+
+def test_blocks_take_over_selections_and_harmless_losses(at_once):
+    def fn(u):
+        v = u[np.array([-1, 0, -2, 1])][np.array([True, False, True, True])]
+        ones = np.sin(np.where(1 + scipy.special.struve(0, u[:3] + 1), 1.0, 0.0))
+        return comm.allreduce(np.sum((np.maximum(v, 0) + np.minimum(v, 0)) * ones))
+
+    gradient = mpiad.grad(fn)
+    for u in (random(4), random(4), random(4), np.zeros(4)):
+        np.testing.assert_allclose(gradient(u), np.sin(1) * np.array([0, 1, 1, 1]), atol=1e-9)
+
+
+@pytest.mark.parametrize("is_collective", [False, True])
+def test_a_write_to_an_open_send_is_audited(is_collective, at_once):
+    def fn(u, factor):
+        sent, got = u * u, np.empty_like(u)
+        if is_collective:
+            requests = [comm.Iallreduce(sent, got)]
+        else:
+            requests = [comm.Irecv(got, left), comm.Isend(sent, right)]
+        sent[-1] *= factor
+        MPI.Request.Waitall(requests)
+        return score(got[:-1] * sent[1:])
+
+    gradient, u = mpiad.grad(fn), random(5)
+    for factor in (1.0, 1.0, 2.0 if rank == 1 else 1.0):
+        assert_slope(lambda u: fn(u, factor), u, gradient(u, factor))  # noqa: B023
+    assert mpiad.stats(gradient).unwound == 1
+
+
+def test_binning_at_new_shapes_compiles_nothing(compilations):
+    def fn(x):
+        edges, total = np.linspace(0.6, 1.4, 5), 0
+        for _ in range(3):
+            x = np.r_[x[np.argsort(x)], np.sin(x[0]) + 0.37 * x[1]]
+            counts, _ = np.histogram(x, 4, (0.6, 1.4))
+            sums, moved = np.histogram(x, 4, (0.5 * x[0], x[-2] + 0.1), weights=x**2)
+            masses, _ = np.histogram(x, edges, weights=np.cos(x))
+            cells = np.searchsorted(edges, x) + np.digitize(x, edges[::-1], right=True)
+            total += weighted(counts * sums * masses * moved[1:]) + np.trapezoid(cells * x, x**2)
+        return comm.allreduce(total + np.trapezoid(np.c_[x, x**2], dx=0.1, axis=0)[1])
+
+    gradient = mpiad.grad(fn)
+    for x in (random(9), random(9) + 1e-6, random(9, seed=1)):
+        assert_slope(fn, x, gradient(x))
+    assert mpiad.stats(gradient).recorded == 2
+    assert not compilations
 
 
 def test_a_lost_derivative_is_still_an_error(at_once):

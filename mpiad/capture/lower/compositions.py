@@ -8,6 +8,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -27,6 +28,8 @@ from mpiad.execute.interpreter.reductions import Axis, total
 
 _Arrays = Variable | Sequence[Variable]  # A sequence of arrays, or a long one as its stack.
 _Axes = int | Sequence[int]
+
+_INDEX = np.dtype(np.int64)
 
 
 def _items(arrays: _Arrays) -> Sequence[Variable]:
@@ -101,6 +104,79 @@ def _gradient(
         return moves.concatenate(code, sections, along)
 
     return list(map(slopes, axes, itertools.cycle(spacings or [code.constant(1, f.dtype)])))
+
+
+def _trapezoid(
+    code: Code, y: Variable, x: Variable | None = None, dx: Variable | None = None, axis: int = -1
+) -> Variable:
+    axis %= y.ndim
+    length = y.shape[axis]
+    widths = _diff(code, x, 1, axis if x.ndim > 1 else 0) if x else dx or code.constant(1, y.dtype)
+    if length < 2 or widths.ndim not in (0, y.ndim):
+        raise NoRule
+    ends = moves.sliced(code, y, axis, 0, length - 1), moves.sliced(code, y, axis, 1, length)
+    doubled = apply(code, np.multiply, widths, apply(code, np.add, *ends))
+    return _divided(code, total(code, doubled, axis), 2)
+
+
+def _argsort(code: Code, a: Variable, axis: int | None = -1) -> Variable:
+    shape = (a.size,) if axis is None else a.shape
+    return code.emit(partial(np.argsort, axis=axis, kind="stable"), (a,), shape, _INDEX)
+
+
+def _searchsorted(
+    code: Code, a: Variable, v: Variable, side: Literal["left", "right"] = "left"
+) -> Variable:
+    return code.emit(partial(np.searchsorted, side=side), (a, v), v.shape, _INDEX)
+
+
+def _digitize(code: Code, x: Variable, bins: Variable, right: bool = False) -> Variable:
+    def places(x: np.ndarray, bins: np.ndarray) -> ArrayLike:
+        # NumPy's own would raise if, at other arguments, the bins were in no order.
+        side: Literal["left", "right"] = "left" if right else "right"
+        if not bins.size or bins[-1] >= bins[0]:
+            return np.searchsorted(bins, x, side)
+        return bins.size - np.searchsorted(bins[::-1], x, side)
+
+    return code.emit(places, (x, bins), x.shape, _INDEX)
+
+
+def _histogram(
+    code: Code,
+    a: Variable,
+    bins: int | Variable = 10,
+    range: Variable | None = None,
+    density: bool | None = None,
+    weights: Variable | None = None,
+) -> list[Variable]:
+    """A histogram whose edges are given, or follow from a given range."""
+    if isinstance(bins, Variable) and bins.ndim == 1:
+        edges = bins
+    elif isinstance(bins, int) and range and range.is_inexact:
+        edges = _equal_bins(code, range, bins)
+    else:
+        raise NoRule
+    if density:
+        raise NoRule
+
+    def places(a: np.ndarray, edges: np.ndarray) -> np.ndarray:
+        """The bins count from 1. The last includes its upper edge."""
+        return np.searchsorted(edges, a, "right") - (a == edges[-1])
+
+    positions = code.emit(places, (moves.ravel(code, a), edges), (a.size,), _INDEX)
+    terms = weights or moves.broadcast(code, code.constant(1, float), (a.size,))
+    totals = parts.accumulate(code, moves.ravel(code, terms), positions, edges.size + 1)
+    return [moves.sliced(code, totals, 0, 1, edges.size), edges]
+
+
+def _equal_bins(code: Code, ends: Variable, count: int) -> Variable:
+    shares = np.linspace([1, 0], [0, 1], count + 1)
+
+    def edges(ends: np.ndarray) -> np.ndarray:
+        margin = 0.5 * (ends[0] == ends[1])
+        return np.linspace(ends[0] - margin, ends[1] + margin, count + 1, dtype=ends.dtype)
+
+    return code.linear(edges, ends, (count + 1,), lambda bar: bar @ shares)
 
 
 def _pad(
@@ -256,6 +332,7 @@ def _over_axes(
 # By their names in `numpy_table`.
 FUNCTIONS: dict[str, Callable[..., Variable | list[Variable]]] = {
     "append": lambda code, arr, values, axis=None: concatenate(code, (arr, values), axis),
+    "argsort": _argsort,
     "bincount": lambda code, x, weights, *, shapes: parts.accumulate(
         code, weights, x, shapes[0][0]
     ),
@@ -264,6 +341,7 @@ FUNCTIONS: dict[str, Callable[..., Variable | list[Variable]]] = {
     "concatenate": concatenate,
     "cumsum": _cumsum,
     "diff": _diff,
+    "digitize": _digitize,
     "dot": _dot,
     "einsum": products.einsum,
     "fft.fft": partial(fourier.transform, np.fft.fft),
@@ -275,6 +353,7 @@ FUNCTIONS: dict[str, Callable[..., Variable | list[Variable]]] = {
     "fft.irfft": fourier.to_real,
     "fft.rfft": fourier.from_real,
     "gradient": _gradient,
+    "histogram": _histogram,
     "hstack": _hstack,
     "imag": moves.imag,
     "inner": _inner,
@@ -285,11 +364,13 @@ FUNCTIONS: dict[str, Callable[..., Variable | list[Variable]]] = {
     "real": moves.real,
     "roll": moves.roll,
     "round": _round,
+    "searchsorted": _searchsorted,
     "stack": _stack,
     "std": lambda code, *args, **kwargs: apply(code, np.sqrt, _var(code, *args, **kwargs)),
     "sum": total,
     "tensordot": _tensordot,
     "trace": _trace,
+    "trapezoid": _trapezoid,
     "tril": partial(moves.triangle, np.tril),
     "triu": partial(moves.triangle, np.triu),
     "var": _var,

@@ -10,7 +10,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -21,7 +21,7 @@ from mpiad.capture.lower.translation import Source, translated
 from mpiad.runtime import backend, devices, progress
 from mpiad.tables import Recent
 from mpiad.trace import tape_ops
-from mpiad.trace.spans import Body, Span, make_span
+from mpiad.trace.spans import Body, BodyStep, Span, make_span
 from mpiad.trace.stretches import flat, stretch_of
 from mpiad.trace.tape import Marker, Node, Type, Value
 from mpiad.trace.whole_blocks import as_block, block_of
@@ -153,6 +153,13 @@ def cut(
         list(map(slot, outputs)),
     )
     return chain, constants
+
+
+def compiled_alone(step: BodyStep, types: tuple[Type, ...]) -> execute.Block:
+    """The compiled block of one step, whose inputs have these types."""
+    terms = Body((step,), ()), tuple(range(len(types))), tuple(range(len(step.types))), types
+    blocks = backend.current.kept(BlockCache).blocks
+    return cast(execute.Block, blocks.get_or_make(terms, functools.partial(_staged, *terms)))
 
 
 def _runs(entries: Sequence[Any]) -> Iterator[tuple[list[Node] | Node, int]]:

@@ -14,7 +14,7 @@ import numpy as np
 from numpy import ndarray
 
 from mpiad.capture.decisions import log
-from mpiad.capture.dispatch import signatures
+from mpiad.capture.dispatch import indexing, signatures
 from mpiad.capture.lower import compositions
 from mpiad.capture.mpi import messages as mpi
 from mpiad.capture.numpy import moves as numpy_moves
@@ -48,6 +48,9 @@ _UFUNCS |= {
 _FUNCTIONS = {
     numpy_table.ENTRIES[name].function: function
     for name, function in compositions.FUNCTIONS.items()
+}
+_CONCATENATIONS = {
+    numpy_table.ENTRIES[name].function for name in ("append", "concatenate", "hstack", "vstack")
 }
 # Their results are booleans or integers, which only guards read.
 _TESTS = {
@@ -100,14 +103,15 @@ def is_pointwise(op: Op) -> bool:
 
 
 def is_concatenation(op: Op) -> bool:
-    """Whether the operation joins its operands, in order, along their first axis."""
+    """Whether the operation joins its operands, in order, along some axis."""
     if op.function is not signatures._apply:
-        return False
-    params = dict(op.params)
-    if params["function"] is not numpy_table.ENTRIES["concatenate"].function:
-        return False
-    arrays, *others = params["args"]
-    return type(arrays) is tuple and (*others, *params["kwargs"]) in ((), (0,), (("axis", 0),))
+        return op.function is indexing._join
+    return dict(op.params)["function"] in _CONCATENATIONS
+
+
+def can_be_compiled_alone(op: Op) -> bool:
+    """Whether the operation is a function of a table, which sends nothing and runs no user code."""
+    return op.function in (signatures._apply, tape_ops.elementwise, ufuncs._into)
 
 
 def _is_integer_power(function: object) -> TypeGuard["functools.partial[jax.Array]"]:
@@ -190,6 +194,14 @@ def _replace(code: Code, update: Variable, *, box: regions.Box, shape: tuple[int
 def _gather(code: Code, positions: Variable, *sources: Variable, dtype: np.dtype) -> Variable:
     joined = [code.constant([0], dtype), *(moves.cast(code, x, dtype) for x in sources)]
     return parts.gather(code, compositions.concatenate(code, joined, None), positions)
+
+
+def _join(code: Code, *items: Variable, by_column: bool, dtype: np.dtype) -> Variable:
+    arrays = [moves.cast(code, x, dtype) for x in items]
+    if not by_column:
+        return moves.concatenate(code, [x if x.shape else moves.ravel(code, x) for x in arrays], 0)
+    columns = [x if x.ndim > 1 else moves.reshape(code, x, (x.size, 1)) for x in arrays]
+    return moves.concatenate(code, columns, -1)
 
 
 def _scatter(code: Code, x: Variable, update: Variable, positions: Variable) -> Variable:
@@ -290,6 +302,7 @@ _RULES: dict[Callable[..., object], Callable[..., Variable | list[Variable] | No
         function: _FUNCTIONS[function]
         for function in (jnp.imag, jnp.max, jnp.min, jnp.real, jnp.sum, jnp.where)
     },
+    indexing._join: _join,
     jax.lax.stop_gradient: moves.stopped,
     jnp.add: lambda code, a, b: elementwise.apply(code, np.add, a, b),
     jnp.asarray: lambda code, x: x,

@@ -13,12 +13,13 @@ import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
+from itertools import compress
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from mpiad.capture.dispatch import signatures
+from mpiad.capture.dispatch import indexing, signatures
 from mpiad.capture.lower import fragments
 from mpiad.capture.lower.endings import ending
 from mpiad.capture.memory.residuals import Lesson, Residuals
@@ -28,7 +29,7 @@ from mpiad.execute import Chain
 from mpiad.execute.interpreter import NoRule, messages, parts
 from mpiad.execute.interpreter.code import TAPE, Gives
 from mpiad.execute.interpreter.sweeps import PlannedPull
-from mpiad.execute.unwound import Fragment, Known, Plan, UnwoundChain
+from mpiad.execute.unwound import BlockCall, Fragment, Known, Plan, UnwoundChain
 from mpiad.runtime import backend
 from mpiad.runtime.requests import Requests
 from mpiad.trace import tape_ops
@@ -48,9 +49,12 @@ def unwound(
 ) -> Chain | None:
     """The chain that unwinds a tape, or None if the tape has to be cut into blocks.
 
-    That is so if the interpreter cannot do a node, if no audit has seen one of its lines, or if it
-    needs more than the budget. The residuals must have the seeds and the outputs.
+    That is so if a node cannot run by itself, if no audit has seen one of its lines, if a message
+    has raced with a write, or if it needs more than the budget. The residuals must have the seeds
+    and the outputs.
     """
+    if residuals.has_raced:
+        return None
     try:
         walk = _Walk(nodes, outputs, residuals.saved, lesson)
     except NoRule:
@@ -109,6 +113,7 @@ class _Walk:
             tape_ops.gather: self._gather,
             tape_ops.select: self._gather,
             signatures._apply: self._applied,
+            indexing._join: self._applied,
             tape_ops.lost: self._lost,
         }
         of_messages: dict[object, Callable[[Node], None]] = {
@@ -166,7 +171,11 @@ class _Walk:
             self._awaited.add(key)
 
     def _translated(self, node: Node) -> None:
-        fragment = self._fragments.of(node)
+        try:
+            fragment = self._fragments.of(node)
+        except NoRule:
+            self._as_block(node)
+            return
         keys = (
             (TAPE, *node.inputs, *node.outputs) if fragment.is_bare else self._keys(fragment, node)
         )
@@ -181,6 +190,16 @@ class _Walk:
         if self._missing and not self._missing.isdisjoint(keys[1 + len(node.inputs) :]):
             self._compute(node, fragment, keys)
 
+    def _as_block(self, node: Node) -> None:
+        call = self._fragments.block_call(node)
+        keys = TAPE, *node.inputs, *node.outputs
+        if any(call.active):
+            read = self._reader(keys[: 1 + len(node.inputs)])
+            self._steps.append((None, partial(call.reverse, keys), read))
+            self._awaited.update(compress(node.inputs, call.active))
+        if not self._missing.isdisjoint(node.outputs):
+            self._compute(node, call, keys)
+
     def _keys(self, fragment: Fragment, node: Node) -> Sequence[Hashable]:
         """A key for each of the fragment's slots."""
         code = fragment.code
@@ -192,7 +211,9 @@ class _Walk:
             self._known[keys[slot]] = constant
         return keys
 
-    def _compute(self, node: Node, fragment: Fragment, keys: Sequence[Hashable]) -> None:
+    def _compute(
+        self, node: Node, fragment: Fragment | BlockCall, keys: Sequence[Hashable]
+    ) -> None:
         """Have a node computed again, and learn what to save so that it need not be."""
         made = keys[1 + len(node.inputs) :]
         if fragment.communicates:
@@ -212,7 +233,7 @@ class _Walk:
             self._need(value)
         self.plan.computed.append((fragment, keys))
         largest = max([_bytes(value.type) for value in (*node.inputs, *node.outputs)])
-        self.computed_bytes += largest * (len(fragment.code.instructions) - len(node.outputs))
+        self.computed_bytes += largest * fragment.temporaries
         self.computed_bytes += sum([_bytes(value.type) for value in node.outputs])
 
     def _compute_if_missing(self, node: Node) -> None:

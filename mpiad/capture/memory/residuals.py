@@ -8,13 +8,14 @@ A line that runs once, such as the objective's, needs only the last of a loop's 
 operands are saved as it reads them instead.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from mpiad.errors import Site
 from mpiad.trace import tape_ops
+from mpiad.trace.addresses import have_same_bytes
 from mpiad.trace.tape import Node, Op, Tape, Value
 
 
@@ -55,6 +56,7 @@ class Residuals:
         self.saved: dict[Hashable, np.ndarray] = {}
         self.room = budget
         self.makers, self.readers = lesson.makers, lesson.readers
+        self.has_raced = False  # Whether the data of an open send has changed.
         self._entries = tape.entries
 
     def offer(self, value: Value, real: object) -> None:
@@ -75,3 +77,16 @@ class Residuals:
             if (copy.shape, copy.dtype) == value.type:
                 self.saved[value] = copy
                 self.room -= copy.nbytes
+
+    def watch_send(self, read: Callable[[], np.ndarray]) -> Callable[[], None]:
+        """Look at the data of a request that has just started, and return what its wait must call.
+
+        Whether a change reaches the peer depends on the message's size, which may differ from that
+        in any audited call.
+        """
+        sent = np.array(read())
+
+        def compare() -> None:
+            self.has_raced |= not have_same_bytes(sent, read())
+
+        return compare

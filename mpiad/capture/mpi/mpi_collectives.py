@@ -346,8 +346,13 @@ def _starting(
         message = session.log.start_collective(comm, number)
         part = session.log.post_share(message, last, operand, dtype)
         message.transit = transit = awaited and awaited.elements.awaited(session)
+        residuals, compare = session.shadow.residuals, None
+        if residuals and not is_blocking and not np.may_share_memory(source.flat, target.flat):
+            compare = residuals.watch_send(source.real)
 
         def complete(status: MPI.Status, result: object) -> None:
+            if compare:
+                compare()
             if transit:
                 transit.close()
             real = target.real()

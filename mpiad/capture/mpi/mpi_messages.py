@@ -35,6 +35,12 @@ _REPLAYED_MODES = {
     name: "buffered" if method.row.mode == "buffered" else "standard"
     for name, method in TRANSFER_METHODS.items()
 }
+# These read the program's own buffer until their waits.
+_OPEN_SENDS = {
+    name
+    for name, method in TRANSFER_METHODS.items()
+    if method.row.action == "send" and method.form != "blocking"
+}
 
 
 class _Resolved(NamedTuple):
@@ -128,7 +134,8 @@ def _post_send(
     if dest == MPI.PROC_NULL:
         return _post_void(session, call, "send", comm, data)
     session.tape.site = call.site
-    values = {}
+    name = method or call.function.__name__
+    values, compare = {}, None
     if _is_pickled(call):
         values = pickled_values(session, call, data) if session.touches(data) else {}
         is_inexact = bool(values or pickles.leaves(data))
@@ -139,14 +146,22 @@ def _post_send(
             session.refuse(call, session.causes(things), opaque.BUFFER)
         elif value := elements.tracked(session):
             values = {(): value}
+            if session.shadow.residuals and name in _OPEN_SENDS:
+                compare = session.shadow.residuals.watch_send(elements.real)
     log = session.log
-    mode = _REPLAYED_MODES[method or call.function.__name__]
-    message = log.post_send(comm, dest, tag, values, mode)
+    message = log.post_send(comm, dest, tag, values, _REPLAYED_MODES[name])
     # The receiver cannot tell passive from active, and both ends must want a label or neither.
     message.used.needs_label |= is_inexact
-    return lambda status, _: (
-        log.cancel_send(message) if status.Is_cancelled() else log.complete_send(message)
-    )
+
+    def complete(status: MPI.Status, _: object) -> None:
+        if compare:
+            compare()
+        if status.Is_cancelled():
+            log.cancel_send(message)
+        else:
+            log.complete_send(message)
+
+    return complete
 
 
 def _post_receive(
