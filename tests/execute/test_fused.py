@@ -4,11 +4,11 @@ import itertools
 
 import numpy as np
 import pytest
-from support import assert_gradient, random, weighted
+from support import assert_gradient, random, score, weighted
 
 import mpiad
 from mpiad.execute.interpreter import Code, elementwise, fused, moves, parts, slopes, sweeps
-from mpiad.execute.interpreter.fused import formulas
+from mpiad.execute.interpreter.fused import assembly, formulas
 from mpiad.transform import Care
 
 pytestmark = [pytest.mark.tiers, pytest.mark.sanitized, pytest.mark.usefixtures("all_fused")]
@@ -223,3 +223,15 @@ def test_a_quotient_that_can_move_still_has_its_kinks_cancel():
 
     gradients = mpiad.grad(fn, (0, 1))(np.zeros(9), random(9))
     np.testing.assert_allclose(gradients, [1 / random(9), np.zeros(9)], atol=1e-9)
+
+
+def test_an_index_array_that_is_used_twice_is_gathered_once(monkeypatch):
+    left, right = np.random.default_rng(0).integers(50, size=(2, 400))
+    gathers, gather = set(), assembly.Assembler.gather
+    monkeypatch.setattr(
+        assembly.Assembler,
+        "gather",
+        lambda loop, *args: gathers.add(args) or gather(loop, *args),
+    )
+    assert_gradient(lambda u: score((u[right] - u[left]) * (1 + u[right] * u[left])), random(50))
+    assert len(gathers) == 2

@@ -34,6 +34,7 @@ _MOST_STACKED = 8
 # Steps that are compiled by themselves, and the other elements for each.
 _MOST_APART, _WORTH_A_CALL = 4, 100_000
 _BLOCKS_KEPT = 4096
+_MANY_INDICES = 256
 _MANY_BODIES, _HASHES_KEPT = 64, 1 << 16
 _MAY_STAND_ALONE = frozenset({tape_ops.stack, flat, as_block})
 
@@ -218,7 +219,7 @@ def _inputs(span: Span, fixed: _Fixed) -> tuple[list[Value], tuple[Source, ...]]
     """The inputs of a span's block, and the source of each of its body's inputs.
 
     A computed value is passed once. A constant is passed for each use, since two may be equal by
-    coincidence. Integers that are fixed are a part of the block.
+    coincidence, unless it is a long array of indices. Integers that are fixed are a part of the block.
     """
     inputs: list[Value] = []
     sources: list[Source] = []
@@ -230,7 +231,9 @@ def _inputs(span: Span, fixed: _Fixed) -> tuple[list[Value], tuple[Source, ...]]
             sources.append(numbers[value])
         else:
             sources.append(len(inputs))
-            if value.data is None:
+            if value.data is None or (
+                value.data.size > _MANY_INDICES and value.type[1].kind == "i"
+            ):
                 numbers[value] = len(inputs)
             inputs.append(value)
     return inputs, tuple(sources)

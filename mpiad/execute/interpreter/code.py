@@ -61,6 +61,8 @@ class Pull(NamedTuple):
     function: Callable[..., Any]
     reads: Sequence[int] = ()
     gives: Gives = Gives.NEW
+    # The same in the cotangent's own memory, for when no other operand needs that.
+    in_place: Callable[..., Any] | None = None
 
 
 class Memory(Enum):

@@ -97,7 +97,9 @@ def _pull(
         slope = functools.partial(slope, care=care)
     if names and (care.guards_all or (is_singular and care is not Care.WATCHFUL)):
         slope = functools.partial(_guarded, slope)
-    return Pull(slope if own == shape else functools.partial(_summed, slope, own), reads, gives)
+    if own != shape:
+        return Pull(functools.partial(_summed, slope, own), reads, gives)
+    return Pull(slope, reads, gives, slopes.IN_PLACE.get(slope))
 
 
 def _guarded(slope: slopes.Slope, bar: ndarray, *values: ndarray) -> ndarray:

@@ -17,7 +17,7 @@ from mpiad.transform import Care
 
 Slope = Callable[..., ndarray]
 
-_FLATTEST_TANH = 1e-3
+_FLATTEST_TANH = 0.999  # Its square.
 
 
 def alarmed(part: ndarray, bar: ndarray, is_tied: ndarray) -> ndarray:
@@ -101,9 +101,8 @@ def _arcsin(bar: ndarray, a: ndarray, care: Care) -> ndarray:
 
 def _tanh(bar: ndarray, a: ndarray, y: ndarray) -> ndarray:
     """The slope of tanh. The quick form loses its digits in the tails."""
-    slope = 1 - y * y
-    if y.dtype == float and slope.min(initial=1) > _FLATTEST_TANH:
-        return bar * slope
+    if y.dtype == float and y.ndim and (square := y * y).max(initial=0) < _FLATTEST_TANH:
+        return np.multiply(np.subtract(1, square, square), bar, square)
     return bar / np.square(np.cosh(a))
 
 
@@ -116,6 +115,27 @@ def _negated(bar: ndarray) -> ndarray:
     return -bar
 
 
+def _times_first(bar: ndarray, a: ndarray) -> ndarray:
+    return bar * a
+
+
+def _times_second(bar: ndarray, b: ndarray) -> ndarray:
+    return bar * b
+
+
+def _scaled_in_place(bar: ndarray, factor: ndarray) -> ndarray:
+    return np.multiply(bar, factor, bar) if bar.flags.writeable else bar * factor
+
+
+def _negated_in_place(bar: ndarray) -> ndarray:
+    return np.negative(bar, bar) if bar.flags.writeable else -bar
+
+
+IN_PLACE: dict[Slope, Slope] = {
+    _times_first: _scaled_in_place,
+    _times_second: _scaled_in_place,
+    _negated: _negated_in_place,
+}
 # These hold for complex operands too.
 OF_ALL_NUMBERS: dict[np.ufunc, tuple[Slope, ...]] = {
     np.add: (same, same),
@@ -123,7 +143,7 @@ OF_ALL_NUMBERS: dict[np.ufunc, tuple[Slope, ...]] = {
     np.negative: (_negated,),
     np.positive: (same,),
     np.conjugate: (lambda bar: np.conjugate(bar),),
-    np.multiply: (lambda bar, b: bar * b, lambda bar, a: bar * a),
+    np.multiply: (_times_second, _times_first),
     np.divide: (lambda bar, b: bar / b, _of_divisor),
     np.reciprocal: (lambda bar, a, y: bar / a * -y,),
     np.square: (_square,),

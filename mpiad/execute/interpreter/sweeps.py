@@ -137,11 +137,14 @@ def pulls_of(
     assert instruction.pull
     others: list[SlotPull] = []
     passing: list[SlotPull] = []
-    for number, (slot, _, _) in enumerate(instruction.operands):
-        if slot in moving and (pull := instruction.pull(number, care)):
-            function, reads, gives = pull
+    moving_operands = [(n, x.slot) for n, x in enumerate(instruction.operands) if x.slot in moving]
+    for number, slot in moving_operands:
+        if pull := instruction.pull(number, care):
+            function, reads, gives, in_place = pull
             reached.add(slot)
-            if gives is _SAME:
+            if in_place and not passing and number == moving_operands[-1][0]:
+                passing.append((slot, in_place, resolved(reads), _SAME))
+            elif gives is _SAME:
                 passing.append((slot, function, resolved(reads), _SHARED if passing else _SAME))
             else:
                 others.append((slot, function, resolved(reads), gives))

@@ -193,7 +193,7 @@ class _BackwardWriter:
         self._asked: dict[Variable, None] = {}  # The values that slopes read.
         # The cotangents of members, by slot, and of windows.
         self._shares: dict[int | Window, int] = {}
-        self._scattered: list[tuple[Variable, Window, int]] = []
+        self._scattered: dict[tuple[Variable, Window], int] = {}  # By array and positions.
         # A seeded slot whose cotangent passes to another outside the loop, and what adds it there.
         self._handed: list[tuple[int, int, Callable[[Cotangent, np.ndarray], np.ndarray]]] = []
         # The values that are a result's whole cotangent and nothing else.
@@ -219,7 +219,10 @@ class _BackwardWriter:
         kind, detail = _form(member)
         operands = member.operands
         if kind == "gather":
-            self._scattered.append((operands[0], positions(operands[1]), bar))
+            key = operands[0], positions(operands[1])
+            if key in self._scattered:
+                bar = self._values.loop("add", self._scattered[key], bar)
+            self._scattered[key] = bar
             return
         if ending := self._nest.endings.get(member.result.slot):
             operands = ending.terms
@@ -269,7 +272,7 @@ class _BackwardWriter:
     def targets(self) -> list[int]:
         """The slots outside the nest whose cotangents the loop adds to."""
         slots = [w.array.slot for w in self._shares if isinstance(w, Window)]
-        slots += [x.slot for x, _, _ in self._scattered]
+        slots += [x.slot for x, _ in self._scattered]
         slots += [slot for _, slot, _ in self._handed]
         return list(dict.fromkeys(slots))
 
@@ -287,7 +290,7 @@ class _BackwardWriter:
         loop = self._values.loop
         filled: set[int] = set()
         windows = [(w, share) for w, share in self._shares.items() if isinstance(w, Window)]
-        counts = [*(w.array for w, _ in windows), *(x for x, _, _ in self._scattered)]
+        counts = [*(w.array for w, _ in windows), *(x for x, _ in self._scattered)]
         for window, share in windows:
             array = window.array
             target = window._replace(array=_bar(array))
@@ -299,7 +302,7 @@ class _BackwardWriter:
                 loop.store(target, share)
             else:
                 loop.increase(target, share)
-        for array, at, share in self._scattered:
+        for (array, at), share in self._scattered.items():
             loop.scatter(_bar(array), at, share)
         arrays, run = loop.finish()
         return arrays, run, filled
