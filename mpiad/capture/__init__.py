@@ -11,6 +11,7 @@ linked across ranks, pruned, and cut into blocks or rolled into one jaxpr.
 - `memory` knows which of the program's objects hold which values of the tape.
 - `decisions` logs the tests on tracked data, and `solvers` makes calls unrecorded.
 - `outside` decides whether a recording can serve a later call.
+- `loop_state` finds the variables that become active in a loop, for a printed adjoint.
 - `lower` makes blocks of the tape.
 """
 
@@ -19,6 +20,7 @@ from mpiad.capture.decisions.statements import leaves_when_large, script_with_re
 from mpiad.capture.dispatch.calls import returns_passive_copy
 from mpiad.capture.dispatch.registry import register
 from mpiad.capture.instrument.sources import is_library, module_code
+from mpiad.capture.loop_state import LateState, StateVariable, worth_starting_early
 from mpiad.capture.memory.residuals import Lesson
 from mpiad.capture.recording import Recorder, Recording, entry_of, package_of
 from mpiad.capture.session import is_representable, passive_copy
@@ -28,12 +30,14 @@ from mpiad.trace.tape import Loss
 from mpiad.trace.tape_ops import numpy_semantics
 
 __all__ = [
+    "LateState",
     "Lesson",
     "Loss",
     "Probe",
     "Recorder",
     "Recording",
     "Series",
+    "StateVariable",
     "closes_in",
     "entry_of",
     "implicit",
@@ -49,4 +53,5 @@ __all__ = [
     "returns_passive_copy",
     "script_with_result",
     "site_of",
+    "worth_starting_early",
 ]

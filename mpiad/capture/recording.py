@@ -13,7 +13,7 @@ A tape that is unwound (`lower/unwinding.py`) skips the last two, unless they ar
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from types import FunctionType
@@ -28,6 +28,7 @@ from mpiad.capture.decisions import patches
 from mpiad.capture.decisions.probe import Doubts, Probe
 from mpiad.capture.dispatch import hooks
 from mpiad.capture.instrument import sources
+from mpiad.capture.loop_state import LateState, LoopState, StateVariable
 from mpiad.capture.lower import unwinding
 from mpiad.capture.lower.cutting import cut
 from mpiad.capture.memory import storage
@@ -48,6 +49,7 @@ from mpiad.runtime import backend, progress
 from mpiad.runtime.garbage import rare_full_collections
 from mpiad.runtime.group import Group
 from mpiad.trace import evening, guards, rolling, sites, tape_ops
+from mpiad.trace.call_stacks import TapeWithCalls
 from mpiad.trace.pruning import prune
 from mpiad.trace.spans import make_span
 from mpiad.trace.stretches import stretch_of
@@ -94,6 +96,7 @@ class Recording:
     as_one_jaxpr: "Callable[[int], Recording | None] | None" = None
     # For a program that is to be printed, and has blocks because of kernels: one jaxpr.
     printable: "Callable[[], Recording] | None" = None
+    late_state: LateState = LateState()  # noqa: RUF009, RUF100  # If it is to be printed.
     # What the program's receives got in the real run, in the order of their posts.
     arrivals: list[np.ndarray] | None = None
     # For a tape that is unwound: blocks, which can also run at other arguments.
@@ -110,12 +113,20 @@ class Recorder:
     """
 
     def __init__(
-        self, in_blocks: bool, witness: Witness | None = None, is_printed: bool = False
+        self,
+        in_blocks: bool,
+        witness: Witness | None = None,
+        is_printed: bool = False,
+        early: Collection[StateVariable] = (),
     ) -> None:
+        """A recording that `is_printed` takes the `early` state for active when its loop starts."""
         if hooks.current() is not None:
             raise Error(located(_NESTED))
         keeps_guards = bool(witness) or not in_blocks
         self._session = Session(in_blocks, keeps_guards, is_printed=is_printed)
+        self._loop_state = LoopState(self._session, early)
+        if isinstance(self._session.tape, TapeWithCalls):
+            self._session.tape.on_marker = self._loop_state.at_iteration
         self._witness = witness
         self._session.tape.site = user_site()
         self._seeds: list[Value] = []
@@ -327,6 +338,8 @@ class Recorder:
         pruned = _Pruned(kept, self._seeds, [*self._outputs, holds], switch, recording)
         may_last = bool(witness and not witness.testimony.obstacle and not unguardable)
         made = self._recording(pruned, may_last, shown)
+        if session.is_printed:
+            made.late_state = self._loop_state.late(kept)
         # A solver sends messages of its own, and a verifier's one sweep stands for replays too.
         if backend.current.may_replay and not self._has_solvers:
             made.arrivals = _arrivals(session.log.messages, kept)

@@ -14,7 +14,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.machinery import SourceFileLoader
-from types import CodeType, TracebackType
+from types import CodeType, FrameType, TracebackType
 from typing import Any
 
 from mpiad.compat.versions import Installed
@@ -46,6 +46,13 @@ def replace_methods(kind: type, methods: Mapping[str, object]) -> None:
     (namespace,) = gc.get_referents(vars(kind))
     namespace |= methods
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(kind))
+
+
+def set_local(frame: FrameType, name: str, value: object) -> None:
+    """Assign to a variable of a running function."""
+    frame.f_locals[name] = value
+    if sys.version_info < (3, 13):  # Until then, `f_locals` is a copy.
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
 
 
 def add_builtin(name: str, value: object) -> None:

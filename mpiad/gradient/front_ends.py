@@ -3,7 +3,7 @@
 Both give a `Captured`, so that what follows is the same for JAX and for NumPy.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
@@ -15,11 +15,13 @@ from jax.typing import ArrayLike
 
 from mpiad import compat
 from mpiad.capture import (
+    LateState,
     Lesson,
     Loss,
     Probe,
     Recorder,
     Recording,
+    StateVariable,
     is_representable,
     numpy_semantics,
 )
@@ -93,6 +95,7 @@ class Captured:
     in_blocks: Callable[[], Recording] | None = None
     teach: Callable[[Lesson], None] | None = None
     arrivals: list[np.ndarray] | None = None  # As in a `Recording`, until a sweep has used them.
+    late_state: LateState = LateState()  # noqa: RUF009, RUF100  # As in a `Recording`.
     is_replayed: bool = False
     # Whether a replay settles a kink by itself. If not, the function is recorded again.
     may_meet_kinks: bool = False
@@ -177,17 +180,17 @@ def record(
     witness: Witness | None = None,
     has_strayed: bool = False,
     lesson: Lesson | None = None,
+    early: Collection[StateVariable] = (),
 ) -> Captured:
     """Record the call, on all ranks. With a witness, the recording can be replayed.
 
     The function `has_strayed` if an earlier call has left the path of its recording. With a
-    lesson, the recording may be unwound.
+    lesson, the recording may be unwound. `early` is as for a `Recorder`.
     """
     variables = list(map(np.array, witness.variables)) if witness else []
     with group.together(communicates=True):
-        recorder = Recorder(
-            purpose not in _ROLLED_AT_ONCE, witness, is_printed=purpose == "adjoint_source"
-        )
+        is_printed = purpose == "adjoint_source"
+        recorder = Recorder(purpose not in _ROLLED_AT_ONCE, witness, is_printed, early)
         if purpose in _NEED_ONE_JAXPR or not backend.current.runs_solvers:
             recorder.needs_one_jaxpr(purpose == "hvp" and backend.current.runs_solvers)
         if has_strayed:
@@ -224,6 +227,7 @@ def record(
         guarded=recording.guarded,
         has_guards=recording.has_guards,
         arrivals=recording.arrivals,
+        late_state=recording.late_state,
     ).with_program(recording)
 
 

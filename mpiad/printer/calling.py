@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -24,6 +26,7 @@ from mpiad.runtime.group import Group
 from mpiad.typing import PyTree
 
 _FLOATS = frozenset(map(np.dtype, "efdFD"))
+_READS_INPUT = re.compile(r"\binput\(|\bstdin\b")  # A second run would find nothing there.
 _PRINTABLE_TYPES = (
     "NumPy's dtypes, in lists, tuples, dataclasses, namespaces and dicts with str or int keys"
 )
@@ -32,10 +35,11 @@ _UNEQUAL_ARGUMENTS = (
 )
 
 
+@dataclass
 class _WithData(Invocation):
     """A call whose leaves from `count` on are inputs of the program too, but have no derivative."""
 
-    count = 0
+    count: int = 0
 
     def arguments(self, leaves: Sequence[Any], followed: Watch = lambda f: f) -> list[Any]:
         data = [
@@ -70,12 +74,13 @@ def of_call(
 
     def attempt(invocation: Invocation) -> AdjointSource:
         given = _parameters(names, examples, invocation.argnums, argnums, with_classes)
+        again = None if invocation.is_traced else invocation.spared()
         evaluation = Evaluation(group, invocation, options, capture_for_reuse)
         for position, before in objects.items():
             example = parameters.unchanged(before, args[position])
             given[position] = given[position]._replace(example=example)
         returned = argnums if is_tuple else argnums[0]
-        return printed(evaluation, objective, _title(fn), given, returned)
+        return printed(evaluation, objective, _title(fn), given, returned, again)
 
     kinds = (jax.Array,) if invocation.is_traced else (float, complex, np.ndarray, np.inexact)
     data = [
@@ -155,7 +160,9 @@ def of_script(
             parameter = parameter._replace(example=example, leaves=[number])
         given.append(parameter)
     title = f"{invocation.result} in {invocation.script.name}"
-    return printed(evaluation, objective, title, given, range(len(given)) if len(given) > 1 else 0)
+    returned = range(len(given)) if len(given) > 1 else 0
+    again = None if _READS_INPUT.search(invocation.script.source) else invocation
+    return printed(evaluation, objective, title, given, returned, again)
 
 
 def _holds_only_floats(argument: object, example: PyTree, kinds: tuple[type, ...]) -> bool:

@@ -9,9 +9,17 @@ import numpy as np
 from mpiad import compat, transform
 from mpiad.gradient.objective import Weights
 from mpiad.printer import literals, parameters
-from mpiad.printer.graph import OBJECT, GraphOp, GraphValue, Kind, Origin, Suite, Type
+from mpiad.printer.graph import OBJECT, SEED, GraphOp, GraphValue, Kind, Origin, Suite, Type
 from mpiad.printer.kernel_functions import Kernels
-from mpiad.printer.lower import arrays, buffers, elementwise, outlining, requests, residuals
+from mpiad.printer.lower import (
+    arrays,
+    buffers,
+    differences,
+    elementwise,
+    outlining,
+    requests,
+    residuals,
+)
 from mpiad.printer.lower.calls import Calls
 from mpiad.printer.lower.lowering import Lowering
 from mpiad.printer.lower.step import LoweringStep
@@ -30,6 +38,7 @@ class Function:
 
     marked: Marked
     parameters: Sequence[Parameter]
+    are_flat: Sequence[bool]  # For each, whether all ranks have the same `flat_keys`.
     constants: Sequence[Array]  # The program's inputs after the leaves.
     replicated: Sequence[bool]  # For each leaf.
     returned: int | Sequence[int]  # The parameters whose gradients are returned, like `argnums`.
@@ -49,6 +58,7 @@ class Function:
         assembly = _Assembly(self)
         block = assembly.block()
         borders = outlining.remove_borders(block)
+        differences.recognise(block)
         residuals.resolve(block, assembly.reverse_start, borders)
         buffers.share_memory(block)
         outlining.outline(block, borders)
@@ -76,14 +86,14 @@ class _Assembly:
 
     def block(self) -> Suite:
         f, b, lowering = self._function, self._b, self._lowering
-        leaves = dict(pair for parameter in f.parameters for pair in self._checked(parameter))
+        leaves = dict(itertools.chain(*map(self._checked, f.parameters, f.are_flat)))
         inputs = [leaves[number] for number in range(len(leaves))]
         inputs += map(lowering.constant, f.constants)
         wanted = sorted(n for p in f.parameters if p.role == "differentiated" for n in p.leaves)
         for leaf in (leaves[number] for number in wanted if f.replicated[number]):
             b.effect(f"check_shared(comm, {literals.string(leaf.name)}, {{0}})", [leaf])
         if f.has_guards:
-            lowering.decisions = self._object("decisions", "RecordedPath(comm)")
+            lowering.decisions = self._object("decisions", "[]")
 
         program = f.marked.program
         weight = f.weights.by_rank[f.rank]
@@ -102,7 +112,7 @@ class _Assembly:
         value = self._value(outputs[0] if f.returns else None)
         self._end_sweep()
         if lowering.decisions:
-            b.effect("{0}.confirm()", [lowering.decisions])
+            b.effect("confirm(comm, {0})", [lowering.decisions])
 
         b.effect("# Reverse sweep", [])
         self.reverse_start = b.block.ops[-1]
@@ -135,7 +145,7 @@ class _Assembly:
         if not self._calls:
             self._b.effect("{0}.finish()", [self._requests])
 
-    def _checked(self, parameter: Parameter) -> list[tuple[int, GraphValue]]:
+    def _checked(self, parameter: Parameter, is_flat: bool) -> list[tuple[int, GraphValue]]:
         """Emit the check of an argument, and return its leaves with their places among inputs."""
         b = self._b
         name, role, example, numbers, *_ = parameter
@@ -164,10 +174,18 @@ class _Assembly:
             (array,) = b.add("call", text, args, type, rule="argument", has_effect=True)
             array.name = name
             return [(numbers[0], array)]
-        terms = parameters.rebuilt(example, like, keeps_tuples=False)
-        if role == "fixed":
-            terms += ", is_fixed=True"
-        (whole,) = b.effect(f"checked_in_depth({start}, {terms})", args, OBJECT)
+        if is_flat:
+            check = "checked_dict" if isinstance(example, dict) else "checked_list"
+            shapes = [type.shape for type in types]
+            remaining = iter(shapes)
+            terms = parameters.rebuilt(example, lambda _: str(next(remaining)), keeps_tuples=False)
+            if check == "checked_list" and shapes[1:] and len(set(shapes)) == 1:
+                terms = f"[{shapes[0]}] * {len(shapes)}"
+        else:
+            check = "checked_in_depth"
+            terms = parameters.rebuilt(example, like, keeps_tuples=False)
+            terms += ", is_fixed=True" * (role == "fixed")
+        (whole,) = b.effect(f"{check}({start}, {terms})", args, OBJECT)
         whole.name = name
         leaves = []
         kind: Kind = "view" if role == "data" else "call"
@@ -204,7 +222,7 @@ class _Assembly:
         if self._function.weights.must_be_equal:
             note = "All ranks hold the one result, so only one seeds it."
         text = literals.scalar(np.asarray(weight, output.dtype))
-        (seed,) = self._b.add("call", text, [], Type((), output.dtype), note=note)
+        (seed,) = self._b.add("call", text, [], Type((), output.dtype), rule=SEED, note=note)
         seed.name = "value_bar"
         return arrays.reshape(self._b, seed, output.shape)
 

@@ -27,6 +27,7 @@ class Type(NamedTuple):
 
 OBJECT = Type((), np.dtype(object))  # Of a request, a list and the like.
 BORDER = "border"  # The rule of an identity at the edge of a call of the user's.
+SEED = "seed"  # That of the result's cotangent, whose text is a number.
 
 
 class Origin(NamedTuple):

@@ -115,6 +115,18 @@ def leaf_paths(example: PyTree) -> list[str]:
     return [path for path, leaf in paths(example) if is_inexact(leaf)]
 
 
+def flat_keys(parameter: Parameter, types: Sequence[Any]) -> range | list[str | int] | None:
+    """The keys of a list or a dict that has only inputs of float64, given the program's types."""
+    example = parameter.example
+    if not isinstance(example, (dict, *_SEQUENCES)):
+        return None
+    items = example.values() if isinstance(example, dict) else example
+    are_inputs = len(parameter.leaves) == len(items) and all(type(x) is np.ndarray for x in items)
+    if not are_inputs or any(types[number].dtype != np.float64 for number in parameter.leaves):
+        return None
+    return list(example) if isinstance(example, dict) else range(len(example))
+
+
 def of_argument(argument: object, variables: object) -> PyTree:
     """An example of a differentiated argument, or `...` if printed code cannot take it.
 

@@ -1,5 +1,6 @@
 """The collective steps from an evaluated gradient to its printed module."""
 
+import contextlib
 import runpy
 import tempfile
 from collections.abc import Container, Mapping, Sequence
@@ -11,11 +12,12 @@ from jax.extend.core import JaxprEqn
 
 from mpiad import capture, compat, transform
 from mpiad.errors import Error, Site, located
-from mpiad.gradient.arguments import Objective
+from mpiad.gradient.arguments import Invocation, Objective
 from mpiad.gradient.evaluation import Evaluation
-from mpiad.gradient.front_ends import private_twins
+from mpiad.gradient.front_ends import Captured, private_twins
 from mpiad.printer import graph, messages, parameters
 from mpiad.printer.doubts import NearbyChecks, doubts_of
+from mpiad.printer.first_iterations import as_printable, with_even_loops
 from mpiad.printer.function import Function
 from mpiad.printer.kernel_functions import Kernels
 from mpiad.printer.lower.lowering import FAILING_GUARD, GUARD, UNREPEATABLE
@@ -46,22 +48,57 @@ def printed(
     title: str,
     given: Sequence[Parameter],
     returned: int | Sequence[int],
+    again: Invocation | None,
 ) -> AdjointSource:
     """Print the adjoint of an evaluation, together with the other ranks of its group.
 
     The gradient is computed first, with all its checks, and the module has to reproduce it.
-    `returned` has the parameters whose gradients the module returns, like `argnums`.
+    `returned` has the parameters whose gradients the module returns, like `argnums`. `again` is the
+    same call, if it may run a second time.
     """
-    group, captured = evaluation.group, evaluation.captured
+    group = evaluation.group
     value, _, gradients = evaluation.value_and_grad(objective)
     leaves = evaluation.invocation.structure.flatten_up_to(gradients)
     care, gradients = evaluation.by_convention(leaves)
+    expected = [value]
+    for parameter in (given[position] for position in np.atleast_1d(returned)):
+        bars = [np.asarray(gradients[number]) for number in parameter.leaves]
+        expected += [sum(group.gather(sum(bars)))] if parameter.is_summed else bars
+
+    def verified(captured: Captured) -> AdjointSource:
+        source = _module(evaluation, captured, care, title, given, returned)
+        _verify(group, source, given, expected, evaluation.epsilon)
+        return source
+
+    with group.together():
+        _refuse_unrepeatable(evaluation.captured)
+        first = as_printable(evaluation.captured)
+    if again and (second := with_even_loops(group, first, again)):
+        with contextlib.suppress(Error):
+            with group.together():
+                _refuse_unrepeatable(second)
+            return verified(second)
+    return verified(first)
+
+
+def _refuse_unrepeatable(captured: Captured) -> None:
+    for loss in filter(None, captured.losses):
+        raise Error(located(UNREPEATABLE, loss.site))
+    if captured.unguardable:
+        raise Error(located(UNREPEATABLE, captured.unguardable))
+
+
+def _module(
+    evaluation: Evaluation,
+    captured: Captured,
+    care: transform.Care,
+    title: str,
+    given: Sequence[Parameter],
+    returned: int | Sequence[int],
+) -> AdjointSource:
+    """Print one form of the evaluation's program. Collective."""
+    group = evaluation.group
     with group.together(), captured.semantics():
-        for loss in filter(None, captured.losses):
-            raise Error(located(UNREPEATABLE, loss.site))
-        if captured.unguardable:
-            raise Error(located(UNREPEATABLE, captured.unguardable))
-        captured = captured.with_program(captured.printable()) if captured.printable else captured
         program = transform.with_sliced_reductions(captured.program.staged.program)
         is_recorded = captured.real is not None
         constants = captured.inputs[len(evaluation.invocation.leaves) :]
@@ -75,12 +112,15 @@ def printed(
     names, rank_sets = _communicators(group, labels, has_twins=survey is None)
     is_guarded = is_recorded and any(eqn.params.get("name") == GUARD for eqn in equations(program))
     has_guards = any(group.gather(is_guarded))
+    keys = zip(*group.gather([parameters.flat_keys(p, program.in_avals) for p in given]))
+    are_flat = [bool(mine) and all(mine == theirs for theirs in others) for mine, *others in keys]
     reserved = ["comm", *rank_sets, *kernels.reserved]
     passive = PassiveNames(group.rank, group.size, [*reserved, *(p.name for p in given)])
     with group.together(), captured.semantics():
         block = Function(
             marked=marked,
             parameters=given,
+            are_flat=are_flat,
             constants=constants,
             replicated=evaluation.invocation.is_replicated,
             returned=returned,
@@ -113,11 +153,6 @@ def printed(
             taken = [*reserved, *numbers]
             on_root = assembled(title, given, rank_sets, shares, result, kernels.functions, taken)
     source: AdjointSource = group.comm.bcast(on_root)
-    expected = [value]
-    for parameter in (given[position] for position in np.atleast_1d(returned)):
-        bars = [np.asarray(gradients[number]) for number in parameter.leaves]
-        expected += [sum(group.gather(sum(bars)))] if parameter.is_summed else bars
-    _verify(group, source, given, expected, evaluation.epsilon)
     return source
 
 

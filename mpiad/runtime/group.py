@@ -111,6 +111,11 @@ class Group:
             _running.reset(token)
         self._agree(None, waits=True)
 
+    @property
+    def has_left_others(self) -> bool:
+        """Whether this rank has failed in a block that some other rank may still be in."""
+        return bool(self._unanswered)
+
     def _agree(self, error: BaseException | None, waits: bool) -> None:
         """Vote on whether the block has failed. A rank that `waits` stays for the result.
 

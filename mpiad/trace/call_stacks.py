@@ -7,7 +7,7 @@ stack for each node, so no other recording has such a tape. Neither changes what
 import contextlib
 import itertools
 import sys
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -79,6 +79,8 @@ class TapeWithCalls(Tape):
     def __init__(self) -> None:
         self._outside = {id(frame) for frame in _stack() if not _is_library(frame)}
         self.tracked: Container[int] = ()  # The ids of the numbers that are no constants.
+        # Gets each marker before the tape does, with the user's frames.
+        self.on_marker: Callable[[Marker, list[FrameType]], None] = lambda marker, frames: None
         self._calls: Calls = ()
         self._origins: list[tuple[CodeType, int]] = []  # The code and caller's place of each call.
         self._sites: dict[Site, SiteInCall] = {}  # Those of the present calls.
@@ -104,7 +106,8 @@ class TapeWithCalls(Tape):
         self._site = site
 
     def mark(self, marker: Marker) -> None:
-        self._look()
+        if frames := self._look():
+            self.on_marker(marker, frames)
         super().mark(marker)
 
     def _look(self) -> list[FrameType]:

@@ -9,7 +9,7 @@ from collections.abc import Container, Hashable, Iterable, Sequence
 
 from mpiad.trace import tape_ops
 from mpiad.trace.call_stacks import line_of
-from mpiad.trace.tape import Marker, Node, Op, Value
+from mpiad.trace.tape import CUT, Marker, Node, Op, Value
 
 _MOST_UNLIKE_THE_REST = 3  # First iterations that do less, since their data is not yet active.
 
@@ -62,6 +62,24 @@ def _work(node: Node) -> Hashable:
 
 def _is_at_hand(value: Value, available: Container[Value]) -> bool:
     return value in available if value.data is None else value.loss is None
+
+
+def starting_unevenly(entries: Sequence[Node | Marker]) -> set[Marker]:
+    """The loops in which the first iteration does other work than the one after the early ones."""
+    steady = _MOST_UNLIKE_THE_REST + 1
+    starts: dict[Marker, list[int]] = {}
+    for position, entry in enumerate(entries):
+        if type(entry) is Marker and entry != CUT:
+            starts.setdefault(entry, []).append(position)
+
+    def work(start: int, end: int) -> list[Hashable]:
+        return [_work(entry) for entry in entries[start:end] if type(entry) is Node]
+
+    return {
+        marker
+        for marker, at in starts.items()
+        if len(at) > steady + 1 and work(at[0], at[1]) != work(at[steady], at[steady + 1])
+    }
 
 
 def steady_start(iterations: Sequence[list[Node]]) -> tuple[list[Node], list[list[Node]]]:

@@ -85,7 +85,8 @@ def test_functions_names_and_the_time_loop_survive(printed):
     assert found["sweeps"].count("rate_adjoint(") == 2
     assert "\nCELLS = 24\nh = 1 / CELLS\ndt = 0.2 * h**2\n" in text
     assert "/ h ** 2" in found["rate_adjoint"] and "dt / 2 *" in found["sweeps"]
-    assert "dest=west" in found["exchange_adjoint"] and "west = (rank - 1) % size" in text
+    assert "dest=west" in found["exchange_adjoint"]
+    assert "west = (comm.rank - 1) % comm.size" in text
     assert not re.search(r"\d\.\d{6}|peak|MAX|Nearby", text)
     assert found["sweeps"].count("comm.allreduce(") == 2
     if rank == 0 and (ruff := Path(sys.executable).with_name("ruff")).exists():

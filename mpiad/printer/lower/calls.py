@@ -8,7 +8,7 @@ import numpy as np
 
 from mpiad.mpi_table import MODES, POSTS, WAITS
 from mpiad.printer import literals
-from mpiad.printer.graph import OBJECT, GraphValue, Origin, Type
+from mpiad.printer.graph import OBJECT, SEED, GraphValue, Origin, Type
 from mpiad.printer.lower import arrays
 from mpiad.printer.lower.buffers import ARRIVAL, BRIEFLY, POSTING, UNCHANGED
 from mpiad.printer.lower.step import LoweringStep
@@ -22,7 +22,7 @@ Wait = Callable[
     [LoweringStep], GraphValue | None
 ]  # Emits a message's wait, and gives what arrived.
 
-_ONE_NUMBER = Type((1,), np.dtype(float))  # Its sum needs no buffers.
+_ONE_NUMBER = Type((1,), np.dtype(float))  # Its collectives need no buffers.
 _WAS_HELD = ". It was held until here, since messages match in posting order"
 
 
@@ -67,6 +67,23 @@ def _result_name(step: LoweringStep) -> str:
     else:
         name = "received"
     return f"{name}_bar" if step.param("adjoint") else name
+
+
+def _of_one_number(step: LoweringStep, method: str) -> tuple[str, list[GraphValue]] | None:
+    """The lower-case call and its operands, for a sum of numbers or the adjoint of one."""
+    call: Collective = step.param("collective")
+    if result_type(step) != _ONE_NUMBER:
+        return None
+    if method == "Allreduce" and call.op == "SUM":
+        return "allreduce({0})", [arrays.reshape(step.b, step.args[1], ())]
+    if method != "Bcast" or not step.param("adjoint"):
+        return None
+    if not starts_as_operand(step):
+        return f"bcast(0.0, root={call.root})", []
+    share = arrays.reshape(step.b, step.args[1], ())
+    if (seed := share.made_by(SEED)) and not seed.note:  # All ranks then have one statement.
+        return f"bcast({seed.text}, root={call.root})", []
+    return f"bcast({{0}}, root={call.root})", [share]
 
 
 class _MpiCall(NamedTuple):
@@ -214,13 +231,11 @@ class Calls:
         self._collectives.setdefault(message, method.removesuffix("v"))
         note = self._note(message, step, method.removesuffix("v")) + why
         name = _result_name(step)
-        is_sum = method == "Allreduce" and step.param("collective").op == "SUM"
-        if is_sum and result_type(step) == _ONE_NUMBER and self._is_blocking(message):
-            share = arrays.reshape(step.b, step.args[1], ())
-            text = f"{self._comms[message.comm]}.allreduce({{0}})"
-            (total,) = step.b.effect(text, [share], share.type, note=note)
-            total.hint = name
-            return lambda _: total
+        if self._is_blocking(message) and (pickled := _of_one_number(step, method)):
+            text, shares = f"{self._comms[message.comm]}.{pickled[0]}", pickled[1]
+            (number,) = step.b.effect(text, shares, _ONE_NUMBER._replace(shape=()), note=note)
+            number.hint = name
+            return lambda _: number
         if starts_as_operand(step):
             args = [_contiguous(step, note)]
             args[0].name = name

@@ -51,6 +51,15 @@ def _are_one_constant(values: Sequence[GraphValue]) -> bool:
     return values[0].data is not None and values[0] is values[1]
 
 
+def _as_recorded(value: GraphValue, recorded: GraphValue) -> tuple[str, list[GraphValue]]:
+    """The text of a test that a guard holds, and its operands, which it numbers from 1."""
+    if value.shape or recorded.shape or value.dtype.kind not in "biu":
+        return "np.array_equal({1}, {2}, equal_nan=True)", [value, recorded]
+    if value.dtype == bool and recorded.is_uniform:
+        return "not {1}" if recorded.equals(0) else "{1}", [value]
+    return "{1} == {2}", [value, recorded]
+
+
 class Lowering:
     """Lowers a marked program, or its sweeps, into the builder `b`.
 
@@ -198,7 +207,8 @@ class Lowering:
             self.b.add("refused", UNREPEATABLE, [], has_effect=True)
         elif self.decisions and origin.phase == "forward" and not _are_one_constant(compared):
             line = literals.string(str(origin.place and origin.place.site))
-            self.b.effect(f"{{0}}.expect({{1}}, {{2}}, {line})", [self.decisions, *compared])
+            test, operands = _as_recorded(*compared)
+            self.b.effect(f"{{0}}.append(({line}, {test}))", [self.decisions, *operands])
         return [holds]
 
     def _cond(

@@ -258,6 +258,7 @@ def _function(
     name = identifier(call.function.strip("_"))
     _rename_results(body, name)
     changed = {value for op in body.ops for value in owned_operands(op) if value.shape}
+    changed -= _renamed_by_loops(body)
     callee = Callee(name, is_adjoint, call, [param in changed for param in body.params])
     origin = ops[0].origin._replace(place=place(call.caller)._replace(calls=outer), calls=outer)
     origin = origin._replace(phase="reverse" if is_adjoint else "forward")
@@ -267,6 +268,20 @@ def _function(
     for result in function.results:
         result.op = function
     return function, results
+
+
+def _renamed_by_loops(body: Suite) -> set[GraphValue]:
+    """The values that a loop starts from under another name, as after `r = source.copy()`.
+
+    The function makes that copy, as the user's did, and not its callers.
+    """
+    return {
+        value
+        for loop in body.ops
+        if loop.kind == "loop"
+        for value, carry in zip(loop.args, loop.blocks[0].params)
+        if carry.label not in ("", value.label)
+    }
 
 
 def _name_by_use(params: Mapping[GraphValue, GraphValue], body: Suite, call: UserCall) -> None:

@@ -3,19 +3,23 @@
 After lowering, a reverse loop reads values straight from the body of the loop that it mirrors. Each
 such value is either kept in a history, with a row for each iteration, or computed again. What the
 user has named is kept, and so is what a message or a function has brought. A view or a nameless
-part of an expression is computed again from those.
+part of an expression is computed again from those. A loop that keeps many values has one history
+for all, which is a list with a tuple for each iteration.
 
 The same choice is made for the values within a call of the user's, outside any loop. A function
 then hands its adjoint the same residuals wherever it is called.
 """
 
 import dataclasses
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 
 from mpiad.printer import graph, literals
-from mpiad.printer.graph import GraphOp, GraphValue, Origin, Suite, Type
+from mpiad.printer.graph import OBJECT, GraphOp, GraphValue, Origin, Suite, Type
 from mpiad.printer.lower.buffers import UNCHANGED
 from mpiad.printer.lower.outlining import Borders
+
+APPENDING = "appending"  # The rule of the update that adds an iteration's tuple to its history.
+_MOST_HISTORIES = 3  # Of one loop.
 
 
 def history(around: Suite, loop: GraphOp, row: GraphValue, label: str) -> GraphValue:
@@ -27,9 +31,9 @@ def history(around: Suite, loop: GraphOp, row: GraphValue, label: str) -> GraphV
     assert body.counter
     type = Type((int(body.counter.bounds[1]) + 1, *row.shape), row.dtype)
     hint = f"{label or 'term'}_history"
-    empty, param, written, final = (GraphValue(*type, hint=hint) for _ in range(4))
-    empty.op = GraphOp("compute", literals.making("empty", type), [], [empty], loop.origin)
-    around.ops.insert(around.ops.index(loop), empty.op)
+    holds_lists = row.dtype == OBJECT.dtype  # The joint histories of an inner loop.
+    start = f"[None] * {type.shape[0]}" if holds_lists else literals.making("empty", type)
+    param, written, final = _new_carry(around, loop, start, type, hint)
     maker = row.op if row.op in body.ops else None
     origin = loop.origin
     if maker and maker.origin.calls == origin.calls:
@@ -37,12 +41,38 @@ def history(around: Suite, loop: GraphOp, row: GraphValue, label: str) -> GraphV
     args = [param, body.counter, row]
     written.op = GraphOp("update", "{0}[{1}] = {2}", args, [written], origin, rule="keep")
     body.ops.insert(body.ops.index(maker) + 1 if maker else 0, written.op)
+    return final
+
+
+def _joint_history(around: Suite, loop: GraphOp, rows: list[GraphValue]) -> GraphValue:
+    """Give a loop a list with a tuple from every iteration, taken as soon as all `rows` exist."""
+    (body,) = loop.blocks
+    param, written, final = _new_carry(around, loop, "[]", OBJECT, "history")
+    text = "{0}.append((" + ", ".join(f"{{{n + 1}}}" for n in range(len(rows))) + "))"
+    written.op = GraphOp("update", text, [param, *rows], [written], loop.origin, rule=APPENDING)
+    body.ops.insert(max(_position(body, row) for row in rows) + 1, written.op)
+    return final
+
+
+def _position(body: Suite, value: GraphValue) -> int:
+    """That of the operation that makes a value, or -1 for a parameter."""
+    return body.ops.index(value.op) if value.op in body.ops else -1
+
+
+def _new_carry(
+    around: Suite, loop: GraphOp, start: str, type: Type, hint: str
+) -> tuple[GraphValue, GraphValue, GraphValue]:
+    """Add a carry, and return it as the body gets it, as the body must leave it, and at the end."""
+    (body,) = loop.blocks
+    empty, param, written, final = (GraphValue(*type, hint=hint) for _ in range(4))
+    empty.op = GraphOp("compute", start, [], [empty], loop.origin)
+    around.ops.insert(around.ops.index(loop), empty.op)
     body.params.append(param)
     body.outputs.append(written)
     loop.args.append(empty)
     loop.results.append(final)
     final.op = loop
-    return final
+    return param, written, final
 
 
 def resolve(block: Suite, reverse_start: GraphOp, borders: Borders) -> None:
@@ -59,21 +89,46 @@ def resolve(block: Suite, reverse_start: GraphOp, borders: Borders) -> None:
 
 def _resolve_loop(body: Suite, source: GraphOp, around: Suite, borders: Borders) -> None:
     """Fetch what a reverse loop's body reads from the loop `source`, which is in `around`."""
-    rows: list[GraphOp] = []
+    assert body.counter
+    rows: dict[GraphValue, GraphValue] = {}  # By the values that they keep.
     origin = Origin(None, "again", source.origin.calls)
 
     def kept(value: GraphValue) -> GraphValue:
-        assert body.counter
-        row = GraphValue(*value.type, hint=borders.label(value, origin.calls))
-        args = [history(around, source, value, row.hint), body.counter]
-        row.op = GraphOp("view", "{0}[{1}]", args, [row], origin, rule="row")
-        rows.append(row.op)
+        row = rows[value] = GraphValue(*value.type, hint=borders.label(value, origin.calls))
         for calls in {calls for calls, named in borders.names if named is value}:
             borders.names[calls, row] = borders.names[calls, value]
         return row
 
     _Fetching(graph.own(source.blocks[0]), borders.returned, kept).apply(body, 0)
-    body.ops[:0] = rows
+    if len(rows) > _MOST_HISTORIES and "reversed" not in source.text:
+        values = sorted(rows, key=lambda value: _position(source.blocks[0], value))
+        args = [_joint_history(around, source, values), body.counter]
+        reads = [GraphOp("call", "{0}[{1}]", args, [rows[value] for value in values], origin)]
+    else:
+        reads = [
+            GraphOp(
+                "view",
+                "{0}[{1}]",
+                [history(around, source, x, row.hint), body.counter],
+                [row],
+                origin,
+            )
+            for x, row in rows.items()
+        ]
+        _join_subscripts(body, {op.results[0]: op for op in reads})
+    for op in reads:
+        for row in op.results:
+            row.op = op
+    body.ops[:0] = reads
+
+
+def _join_subscripts(body: Suite, reads: Mapping[GraphValue, GraphOp]) -> None:
+    """Write `u_history[step, 1:]` for a slice of a row."""
+    for op in body.ops:
+        is_slice = op.rule == "get" and op.kind == "view" and len(op.args) == 1
+        read = reads.get(op.args[0]) if is_slice and op.origin.phase == "again" else None
+        if read and read.origin.calls == op.origin.calls:
+            op.text, op.args = "{0}[{1}, " + op.text.removeprefix("{0}["), list(read.args)
 
 
 class _Fetching:
@@ -114,10 +169,5 @@ class _Fetching:
         args = list(map(self._fetch, op.args))
         origin = op.origin._replace(phase="again")
         twin.op = dataclasses.replace(op, args=args, results=[twin], origin=origin)
-        is_slice = op.rule == "get" and op.kind == "view" and len(args) == 1
-        row = args[0].made_by("row") if is_slice else None
-        if row and row.origin.calls == origin.calls:  # One subscript does for both.
-            twin.op.text = "{0}[{1}, " + op.text.removeprefix("{0}[")
-            twin.op.args = list(row.args)
         self._ops.append(twin.op)
         return twin

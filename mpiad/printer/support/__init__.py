@@ -11,7 +11,7 @@ from mpiad.printer import kernel_support
 from mpiad.printer.support import arguments, arrays, nearby, requests, shaking
 
 # These take hundreds of lines and say nothing of the program, so their copies get a file of their
-# own.
+# own. Most of `arguments` then goes there too.
 APART = (nearby, request_model, requests, shaking, rounding, closer)
 # In the order in which a file has their definitions.
 MODULES = (arguments, arrays, kernel_support, *APART)

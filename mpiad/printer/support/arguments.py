@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 from mpi4py import MPI
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
 
 def split(comm: MPI.Intracomm, groups: Sequence[Sequence[int]]) -> MPI.Comm:
@@ -31,6 +31,20 @@ def checked(
         if why:
             raise ValueError(f"On rank {rank}, {name} {why}. Print the adjoint again.")
     return given[()]
+
+
+def checked_list(comm: MPI.Intracomm, name: str, given: Any, shapes: Sequence[Any]) -> list[Any]:
+    """A checked copy of each item of an argument."""
+    if not all(comm.allgather(isinstance(given, list | tuple) and len(given) == len(shapes))):
+        raise ValueError(f"{name} has another structure: it must have {len(shapes)} items.")
+    return [checked(comm, f"{name}[{n}]", given[n], shape) for n, shape in enumerate(shapes)]
+
+
+def checked_dict(comm: MPI.Intracomm, name: str, given: Any, shapes: dict[Any, Any]) -> Any:
+    """A checked copy of each item of an argument."""
+    if not all(comm.allgather(isinstance(given, dict) and given.keys() == shapes.keys())):
+        raise ValueError(f"{name} has another structure: it must have the keys {list(shapes)}.")
+    return {key: checked(comm, f"{name}[{key!r}]", given[key], shapes[key]) for key in shapes}
 
 
 def checked_in_depth(
@@ -65,7 +79,8 @@ def checked_in_depth(
         result = copied(given, like)
     except (TypeError, ValueError) as error:
         problem = f"On rank {comm.rank}, {name} is not what this adjoint was printed for: {error}."
-    agree(comm, problem)
+    for first in filter(None, comm.allgather(problem)):
+        raise ValueError(f"{first} Print the adjoint again for these arguments.")
     return result
 
 
@@ -101,12 +116,6 @@ def shaped_like(given: Any, gradient: Any) -> Any:
     return record
 
 
-def agree(comm: MPI.Intracomm, problem: str | None) -> None:
-    """Raise on all ranks if any has a problem."""
-    for first in filter(None, comm.allgather(problem)):
-        raise ValueError(f"{first} Print the adjoint again for these arguments.")
-
-
 def check_shared(comm: MPI.Intracomm, name: str, x: np.ndarray) -> None:
     """Raise unless all ranks pass the same for a replicated argument, which is one variable."""
     first = comm.bcast(x)
@@ -115,19 +124,12 @@ def check_shared(comm: MPI.Intracomm, name: str, x: np.ndarray) -> None:
         raise ValueError(f"{name} is replicated, but differs among the ranks. Broadcast it first.")
 
 
-class RecordedPath:
-    """Checks that the program would take the branches that it took when this was printed."""
-
-    def __init__(self, comm: MPI.Intracomm) -> None:
-        self.comm, self.problem = comm, ""
-
-    def expect(self, value: ArrayLike, recorded: ArrayLike, line: str) -> None:
-        if not self.problem and not np.array_equal(value, recorded, equal_nan=True):
-            self.problem = f"On rank {self.comm.rank}, {line} decides otherwise than when printed."
-
-    def confirm(self) -> None:
-        if self.comm.name != "unchecked":
-            agree(self.comm, self.problem)
+def confirm(comm: MPI.Intracomm, decisions: Sequence[tuple[str, object]]) -> None:
+    """Raise on all ranks unless the program's tests have come out as when this was printed."""
+    first = next((line for line, is_as_printed in decisions if not is_as_printed), None)
+    for rank, line in enumerate(comm.allgather(first)):
+        if line and comm.name != "unchecked":
+            raise ValueError(f"On rank {rank}, {line} decides otherwise. Print the adjoint again.")
 
 
 def require(condition: object, text: str) -> None:

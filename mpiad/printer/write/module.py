@@ -43,6 +43,7 @@ class _Helper(NamedTuple):
     definition: cst.FunctionDef | cst.ClassDef
     uses: set[str]
     is_apart: bool
+    may_be_apart: bool  # If there is a second file anyway.
 
 
 def module(
@@ -51,7 +52,7 @@ def module(
     """The text of a module with these functions and constants, and all that they need.
 
     `summary` is the module's docstring, and `about` the first function's. If it needs long helpers,
-    their file is returned too, by its name.
+    the helpers' file is returned too, by its name.
     """
     bodies = [list(_Statements().of(function.bodies[0], 1)) for function in functions]
     bodies[0].insert(0, _docstring(about, 1))
@@ -61,9 +62,10 @@ def module(
     ]
     helpers = _helpers()
     used = _names(cst.Module(own).code)
-    apart = [name for name, helper in helpers.items() if name in used and helper.is_apart]
-    if not apart:
+    called = [name for name in helpers if name in used]
+    if not any(helpers[name].is_apart for name in called):
         return _file(summary, own, constants, used), {}
+    apart = [name for name in called if helpers[name].is_apart or helpers[name].may_be_apart]
     text = _file(_OF_THE_SUPPORT, [], {}, set(apart))
     # By its name, the module cannot meet the file of another version or of another MPI library.
     name = f"adjoint_support_{hashlib.blake2b(text.encode(), digest_size=4).hexdigest()}.py"
@@ -292,5 +294,8 @@ def _helpers() -> dict[str, _Helper]:
         for node in cst.parse_module(inspect.getsource(source)).visit(_WithoutTypes()).body:
             if isinstance(node, cst.FunctionDef | cst.ClassDef):
                 uses = _names(cst.Module([node]).code)
-                helpers[node.name.value] = _Helper(node, uses, source in support.APART)
+                may_be_apart = source is support.arguments and "__file__" not in uses
+                helpers[node.name.value] = _Helper(
+                    node, uses, source in support.APART, may_be_apart
+                )
     return helpers

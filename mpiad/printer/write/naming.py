@@ -24,12 +24,19 @@ def named_constants(block: Suite, reserved: Sequence[str]) -> dict[GraphValue, s
             if any(outer.kind == "function" for outer in around):
                 in_functions.add(value)
             if value not in names:
-                stem = value.label or ("positions" if value.dtype.kind in "iu" else "constant")
+                stem = value.label or _described_constant(value, op)
                 is_hidden = stem in labels and value not in in_functions
                 names[value] = variables.name(
                     f"{stem}_given" if is_hidden else stem, names.values()
                 )
     return {x: f"constants.{name}" if x in in_functions else name for x, name in names.items()}
+
+
+def _described_constant(value: GraphValue, reader: GraphOp) -> str:
+    carries = zip(reader.args, reader.results) if reader.kind == "loop" else ()
+    if label := next((final.label for initial, final in carries if initial is value), ""):
+        return f"initial_{label}"
+    return "positions" if value.dtype.kind in "iu" else "constant"
 
 
 def described(value: GraphValue, origin: Origin) -> str:

@@ -16,12 +16,13 @@ _WAIT = re.compile(r"(\w+)\.Wait\(\)")
 _TEST_OF_THE_RANK = re.compile(r"if (.*\brank\b.*):\nelse:")
 _LONGEST_CHOICE = 90
 _MOST_ALLOCATED_AT_ONCE = 4
+_MOST_WITH_COMM = 4  # Statements.
 
 
 def polished(lines: Sequence[Line]) -> list[Line]:
     inner = [dataclasses.replace(x, bodies=list(map(polished, x.bodies))) for x in lines]
     joined = _with_chained_keeping(list(map(_as_one_statement, inner)))
-    return _without_a_lone_rank(_with_waitall(_with_joint_allocations(joined)))
+    return _without_rare_aliases(_with_waitall(_with_joint_allocations(joined)))
 
 
 def _as_one_statement(line: Line) -> Line:
@@ -47,15 +48,18 @@ def _either(test: str, one: ast.expr, other: ast.expr) -> str:
     return f"({ast.unparse(one)}) if {test} else ({ast.unparse(other)})"
 
 
-def _without_a_lone_rank(lines: list[Line]) -> list[Line]:
-    """Write `comm.rank` in a function that reads the rank only once."""
-    if not lines or lines[0].text != "rank = comm.rank":
+def _without_rare_aliases(lines: list[Line]) -> list[Line]:
+    """Write `comm.rank` and `comm.size` in a function that reads them in few statements."""
+    if not lines or lines[0].text not in ("rank = comm.rank", "rank, size = comm.rank, comm.size"):
         return lines
-    plain = [line for line in lines[1:] if "rank" in names_in(line.text) and not line.bodies]
-    if names_in(code(lines[1:])).count("rank") != 1 or not plain:
-        return lines
-    text = NAME.sub(lambda name: "comm.rank" if name[1] == "rank" else name[0], plain[0].text)
-    return [dataclasses.replace(x, text=text) if x is plain[0] else x for x in lines[1:]]
+    readers = [text for text in code(lines[1:]).split("\n") if {"rank", "size"} & {*names_in(text)}]
+    return lines if len(readers) > _MOST_WITH_COMM else list(map(_with_comm, lines[1:]))
+
+
+def _with_comm(line: Line) -> Line:
+    text = NAME.sub(lambda x: f"comm.{x[1]}" if x[1] in ("rank", "size") else x[0], line.text)
+    bodies = [list(map(_with_comm, body)) for body in line.bodies]
+    return dataclasses.replace(line, text=text, bodies=bodies)
 
 
 def _with_chained_keeping(lines: Sequence[Line]) -> list[Line]:
@@ -85,13 +89,18 @@ def _with_waitall(lines: Sequence[Line]) -> list[Line]:
 
 
 def _with_joint_allocations(lines: Sequence[Line]) -> list[Line]:
-    """Make new arrays of one shape at once, as in `u_bar, v_bar = np.zeros((2, 10))`."""
+    """Make new arrays of one shape at once, as in `u_bar, v_bar = np.zeros((2, 10))`.
+
+    Sums that start at zero are joined too, as in `a_bar = b_bar = 0.0`.
+    """
     joined: list[Line] = []
     for _, run in itertools.groupby(lines, lambda line: (line.heading, _is_a_start(line))):
         alike: dict[object, list[Line]] = {}
         for line in run:
-            allocation = _allocation(line) if _is_a_start(line) else None
-            alike.setdefault(allocation or id(line), []).append(line)
+            kind = (
+                (_allocation(line) or line.text.endswith(" = 0.0")) if _is_a_start(line) else None
+            )
+            alike.setdefault(kind or id(line), []).append(line)
         for group in alike.values():
             for start in range(0, len(group), _MOST_ALLOCATED_AT_ONCE):
                 joined.append(_allocating(group[start : start + _MOST_ALLOCATED_AT_ONCE]))
@@ -113,8 +122,10 @@ def _allocation(line: Line) -> tuple[str, str] | None:
 
 
 def _allocating(lines: Sequence[Line]) -> Line:
-    if len(lines) == 1 or not (allocation := _allocation(lines[0])):
+    if len(lines) == 1:
         return lines[0]
-    names = ", ".join(line.text.partition(" = ")[0] for line in lines)
+    names = [line.text.partition(" = ")[0] for line in lines]
+    if not (allocation := _allocation(lines[0])):
+        return Line(" = ".join([*names, "0.0"]), lines[0].heading)
     function, lengths = allocation
-    return Line(f"{names} = np.{function}(({len(lines)}, {lengths}))", lines[0].heading)
+    return Line(f"{', '.join(names)} = np.{function}(({len(lines)}, {lengths}))", lines[0].heading)

@@ -5,6 +5,7 @@ An update changes its array in place if nothing reads the old value afterwards, 
 on a copy. `variables` has the rule that makes this safe: no two variables share memory.
 """
 
+import ast
 import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,6 +17,7 @@ from mpiad.printer import graph, literals
 from mpiad.printer.graph import GraphOp, GraphValue, Origin, Suite
 from mpiad.printer.lower.arrays import AUGMENTED
 from mpiad.printer.lower.outlining import Callee, owned_operands, updated_params
+from mpiad.printer.lower.residuals import APPENDING
 from mpiad.printer.lower.step import is_of_numpy
 from mpiad.printer.write import naming
 from mpiad.printer.write.variables import Expression, Variables
@@ -24,6 +26,7 @@ _COUNTERS = ("step", "i", "j", "k")
 _LONGEST_INLINED = 84
 _ASSIGNMENT = re.compile(r"(\w+(?:\[[^=]*\])?) ([-+*/]?=) (.*)")
 _WHOLE_OR_SLICE = re.compile(r"\w+(\[[-\d, ]*:[-\d:, ]*\])?")
+_CALL_WITH_EFFECTS = re.compile(r"(?<![\w.])(?!np\.|unless_zero\()[\w.]+(?<!\.copy)\(")
 CALLEE = "__callee__"
 FURTHER = "__further__"  # Stands for the arguments that a call gets once its function is defined.
 
@@ -150,12 +153,20 @@ class _SuiteWriter:
         Its arguments are used up, except for the first if a variable is given for that.
         """
         taken = [Expression.of(first)] if first else []
-        taken += map(self.variables.take, op.args[len(taken) :])
+        take = self._given_away if op.rule == APPENDING else self.variables.take
+        taken += map(take, op.args[len(taken) :])
         for position, x in enumerate(op.args):
             if text := _as_pythons_number(x, op):
                 taken[position] = taken[position]._replace(text=text)
         texts = (x.text if x.text.isidentifier() else f"({x.text})" for x in taken)
         return op.text.format(*texts), taken
+
+    def _given_away(self, value: GraphValue) -> Expression:
+        """An expression for one use of a value, in memory that no later statement can reach."""
+        expression = self.variables.take(value)
+        if expression.kind == "variable" and self.variables.readers(expression.text):
+            expression = expression._replace(kind="view")
+        return expression._replace(text=_exclusive(value, expression))
 
     def _compute(self, op: GraphOp, user: GraphOp | None) -> None:
         (result,) = op.results
@@ -217,6 +228,8 @@ class _SuiteWriter:
     def _takes_last_call(self, line: Line) -> bool:
         """Make `y = f(x)` into `z += 2 * f(x)`, if `z += 2 * y` is next and the last use of `y`.
 
+        Several results that are only added up become `sum(f(x, x))`.
+
         The rest of the statement may then be evaluated first, so it must not read what `f` changes.
         """
         call = self._last_call
@@ -226,18 +239,24 @@ class _SuiteWriter:
         if self._lines[-1] is not call.line:
             return False
         target, operator, value = assignment.groups()
-        name, read = call.results[0] if len(call.results) == 1 else "", re.findall(r"\w+", value)
+        name, made = call.results[0] if call.results else "", call.line.text.partition(" = ")[2]
         is_a_sum = value == name and operator != "="
+        if len(call.results) > 1:
+            is_a_sum, made = True, f"sum({made})"
+            value = _with_one_term_for(call.results, value) * (
+                line.heading in ("", call.line.heading)
+            )
+        read = re.findall(r"\w+", value)
         is_nameless = "result" in name and line.heading in ("", call.line.heading)
         if not (is_a_sum or is_nameless) or read.count(name) != 1 or "lambda" in read:
             return False
         # A slice is a view, so `u[1:-1] += f(u)` sees what `f` has done to `u`.
         read += [] if _WHOLE_OR_SLICE.fullmatch(target) else re.findall(r"\w+", target)
-        is_target = name in re.findall(r"\w+", target)
-        if is_target or self.variables.readers(name) or not set(call.changed).isdisjoint(read):
+        is_target = not set(call.results).isdisjoint(re.findall(r"\w+", target))
+        is_read_later = any(map(self.variables.readers, call.results))
+        if is_target or is_read_later or not set(call.changed).isdisjoint(read):
             return False
         before, after = re.split(rf"\b{name}\b", value)
-        made = call.line.text.removeprefix(f"{name} = ")
         call.line.text = f"{target} {operator} {before}{made}{after}"
         self._last_call = None
         return True
@@ -422,7 +441,7 @@ class _SuiteWriter:
         if len(returned) == 1 and lines and lines[-1].text.startswith(f"{returned[0]} = "):
             lines[-1].text = "return " + lines[-1].text.partition(" = ")[2]
         elif returned:
-            lines.append(Line(f"return {', '.join(returned)}"))
+            lines.append(Line(f"return {', '.join(_taken_from_the_end(lines, returned))}"))
         return FunctionText(callee, tuple(params), tuple(returned), lines), in_place
 
     def _move(self, values: Sequence[GraphValue], targets: Sequence[str]) -> None:
@@ -450,6 +469,27 @@ class _SuiteWriter:
             self._say(f"{', '.join(left)} = {values}", Origin())
 
 
+def _taken_from_the_end(lines: list[Line], returned: Sequence[str]) -> list[str]:
+    """What to return, with short expressions in place of the last statements that only name them.
+
+    Those statements are removed. One that starts a block stays, since its comment heads it.
+    """
+    texts = list(returned)
+    while len(lines) > 1 and (made := re.fullmatch(r"(\w+) = (.*)", lines[-1].text)):
+        last, (name, value) = lines[-1], made.groups()
+        is_plain = not (last.note or last.callee or _CALL_WITH_EFFECTS.search(value))
+        is_read_once = name in texts and re.findall(r"\w+", " ".join(texts)).count(name) == 1
+        is_short = len("".join([*texts, value])) - 2 * value.count("(") <= _LONGEST_INLINED
+        if not (is_plain and is_read_once and is_short) or last.heading not in (
+            "",
+            lines[-2].heading,
+        ):
+            break
+        texts[texts.index(name)] = f"({value})"
+        lines.pop()
+    return texts
+
+
 def _heading(origin: Origin) -> str:
     if not origin.place:
         return ""
@@ -462,6 +502,19 @@ def _exclusive(value: GraphValue, expression: Expression) -> str:
     """The text of the value in memory that no variable holds."""
     is_shared = expression.kind == "view" and value.shape
     return f"({expression.text}).copy()" if is_shared else expression.text
+
+
+def _with_one_term_for(names: Sequence[str], text: str) -> str:
+    """A sum in which the first name stands for all, or "" unless each is one of its terms."""
+    terms, node = [], ast.parse(text, mode="eval").body
+    while isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
+        terms.append(ast.unparse(node.right))
+        node = node.left
+    terms = [ast.unparse(node), *reversed(terms)]
+    read = re.findall(r"\w+", text)
+    if not all(name in terms and read.count(name) == 1 for name in names):
+        return ""
+    return " + ".join(f"({term})" for term in terms if term not in names[1:])
 
 
 def _rebinds(lines: Sequence[Line], name: str) -> bool:
