@@ -211,11 +211,15 @@ def test_a_sum_over_an_allgather_is_one_shared_value():
     assert mpiad.grad(lambda s: sum(comm.allgather(s**2)))(1.0 + rank) == 2 + 2 * rank
 
 
-def nonblocking_with_an_operator(x):
-    op, got = MPI.Op.Create(lambda first, second, datatype: None), np.zeros(2)
-    comm.Iallreduce(x, got, op).Wait()  # <-
-    op.Free()
-    return got
+@pytest.mark.ranks(2)
+def test_a_nonblocking_reduction_with_an_operator():
+    def fn(x):
+        op, got = MPI.Op.Create(lambda first, second, datatype: None), np.zeros(2)
+        comm.Iallreduce(x, got, op).Wait()
+        op.Free()
+        return score(got**2)
+
+    assert_gradient(fn, random(2))
 
 
 class DeviceArray:
@@ -244,7 +248,6 @@ def second_thread(x):
 
 
 REFUSED = {
-    nonblocking_with_an_operator: "Iallreduce",
     device_buffer: "Sendrecv",
     second_thread: "Allreduce",
 }

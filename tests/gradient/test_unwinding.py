@@ -125,10 +125,10 @@ def joined(u):
 def with_rare_functions(u):
     """The interpreter has no rule for these, and one has two results."""
     for count in (4, 5):
-        u = np.interp(np.linspace(0.03, 0.96, count), np.linspace(0, 1, u.size), u.ravel())
-        u = u * scipy.special.erf(comm.sendrecv(u, right, source=left)).astype(u.dtype)
-    sign, size = np.linalg.slogdet(np.outer(u, u) + np.eye(5))
-    return score(np.cross(u[:3], np.exp(u[2:])) * size * sign)
+        u = np.convolve(u.ravel()[:count], u.ravel()[-2:] / 2)
+        u = u * scipy.special.erf(comm.sendrecv(u, right, source=left))
+    sign, size = np.linalg.slogdet(np.outer(u, u) + np.eye(6))
+    return score(u * size * sign)
 
 
 def by_elements(u):
@@ -261,6 +261,33 @@ def test_binning_at_new_shapes_compiles_nothing(compilations):
         assert_slope(fn, x, gradient(x))
     assert mpiad.stats(gradient).recorded == 2
     assert not compilations
+
+
+def test_a_particle_pusher_asks_jax_nothing_for_a_new_length(compilations, monkeypatch):
+    def fn(v):
+        x, grid = v[:, 0] * v[:, 1], np.linspace(0.5, 1.5, 6) * (1 + 0.01 * v[0, 0])
+        for _ in range(2):
+            charge = np.bincount(np.digitize(x, grid), np.einsum("ij,ij->i", v, v), 7)
+            field = np.interp(x, grid, np.sin(charge[1:]), right=v[1, 1])
+            v = v + np.cross(v, np.c_[field, x, x * field]) + np.cross([0, 0, 1], v)
+            x = x + 0.01 * v[:, 0] * np.interp(x[0], grid, grid**2, 0.5)
+        return score(v, x)
+
+    gradient = mpiad.grad(fn)
+    for length in (9, 12):
+        v = random(length, 3)
+        assert_slope(fn, v, gradient(v))
+        monkeypatch.setattr("jax.eval_shape", None)
+    assert not compilations
+
+
+@pytest.mark.parametrize("period", [None, 8.0], ids=["interpreted", "compiled"])
+def test_knots_whose_kinks_cancel(period):
+    def ramp(x):
+        return np.interp(2 + x, [1.0, 2, 3], [0.0, 0, 1], period=period)
+
+    gradient = mpiad.grad(lambda x: comm.allreduce(np.sum(ramp(x) - ramp(-x))))
+    np.testing.assert_allclose(gradient(np.array([0, 0.3])), 1)
 
 
 def test_a_lost_derivative_is_still_an_error(at_once):

@@ -23,7 +23,7 @@ from mpiad.execute.interpreter import (
     products,
     reductions,
 )
-from mpiad.execute.interpreter.elementwise import apply
+from mpiad.execute.interpreter.elementwise import apply, past_a_knot
 from mpiad.execute.interpreter.reductions import Axis, total
 
 _Arrays = Variable | Sequence[Variable]  # A sequence of arrays, or a long one as its stack.
@@ -117,6 +117,50 @@ def _trapezoid(
     ends = moves.sliced(code, y, axis, 0, length - 1), moves.sliced(code, y, axis, 1, length)
     doubled = apply(code, np.multiply, widths, apply(code, np.add, *ends))
     return _divided(code, total(code, doubled, axis), 2)
+
+
+def _cross(code: Code, a: Variable, b: Variable) -> Variable:
+    if a.shape[-1] != 3 or b.shape[-1] != 3:
+        raise NoRule
+
+    def turned(x: Variable, steps: int) -> Variable:
+        return moves.roll(code, x, -steps, -1)
+
+    plus = apply(code, np.multiply, turned(a, 1), turned(b, 2))
+    return apply(code, np.subtract, plus, apply(code, np.multiply, turned(a, 2), turned(b, 1)))
+
+
+def _interp(
+    code: Code,
+    x: Variable,
+    xp: Variable,
+    fp: Variable,
+    left: Variable | None = None,
+    right: Variable | None = None,
+) -> Variable:
+    if xp.size < 2 or {x.dtype.char, xp.dtype.char} != {"d"} or not fp.is_inexact:
+        raise NoRule
+
+    def interval(x: np.ndarray, xp: np.ndarray) -> ArrayLike:
+        return np.clip(np.searchsorted(xp, x, "right"), 1, len(xp) - 1)
+
+    def entry(array: Variable, at: int) -> Variable:
+        return moves.reshape(code, moves.sliced(code, array, 0, at, at + 1), ())
+
+    upper = code.emit(interval, (x, xp), x.shape, _INDEX)
+    lower = code.emit(lambda upper: upper - 1, (upper,), x.shape, _INDEX)
+    start, end, first, last = (
+        parts.gather(code, array, at) for array in (xp, fp) for at in (lower, upper)
+    )
+    width = apply(code, np.subtract, end, start)
+    is_empty = apply(code, np.equal, width, code.constant(0, float))
+    width = moves.where(code, is_empty, code.constant(np.inf, float), width)
+    share = apply(code, np.divide, past_a_knot(code, x, start, end), width)
+    rise = apply(code, np.multiply, share, apply(code, np.subtract, last, first))
+    y = apply(code, np.add, first, rise)
+    for test, at, fill in ((np.less, 0, left), (np.greater, xp.size - 1, right)):
+        y = moves.where(code, apply(code, test, x, entry(xp, at)), fill or entry(fp, at), y)
+    return y
 
 
 def _argsort(code: Code, a: Variable, axis: int | None = -1) -> Variable:
@@ -339,6 +383,7 @@ FUNCTIONS: dict[str, Callable[..., Variable | list[Variable]]] = {
     "clip": _clip,
     "column_stack": _column_stack,
     "concatenate": concatenate,
+    "cross": _cross,
     "cumsum": _cumsum,
     "diff": _diff,
     "digitize": _digitize,
@@ -357,6 +402,7 @@ FUNCTIONS: dict[str, Callable[..., Variable | list[Variable]]] = {
     "hstack": _hstack,
     "imag": moves.imag,
     "inner": _inner,
+    "interp": _interp,
     "linalg.norm": _norm,
     "mean": _mean,
     "outer": _outer,

@@ -178,6 +178,22 @@ def histogram(
     return jnp.histogram(a, bins, range, weights, density)
 
 
+def interp(
+    x: Array,
+    xp: Array,
+    fp: Array,
+    left: Array | None = None,
+    right: Array | None = None,
+    period: Array | None = None,
+) -> Array:
+    """`interp` with a comparison at each knot, which shows that there is a kink."""
+    y = jnp.interp(x, xp, fp, left, right, period)
+    if period is not None:
+        x, xp = x % jnp.abs(period), jnp.sort(xp % jnp.abs(period))
+    knot = xp[jnp.maximum(jnp.searchsorted(xp, x, "right") - 1, 0)]
+    return jnp.where(x < knot, y, y)
+
+
 def sort(a: Array, axis: int | None = -1) -> Array:
     return jnp.sort(a, axis)
 

@@ -53,7 +53,6 @@ _SIGNATURES = {
     "$p $x": "polyval",
     "$p m": "polyder polyint",
     "$y $x $dx axis": "trapezoid",
-    "$x $xp $fp $left $right $period": "interp",
     "$a $v side #sorter": "searchsorted",
     "$x $bins right": "digitize",
     "$arr $values axis": "append",
@@ -84,6 +83,8 @@ _SIGNATURES = {
 _REGULAR = """
     sum prod mean max min amax amin argmax argmin any all var std cumsum count_nonzero dot outer
     vdot inner diff clip append where concatenate stack hstack vstack column_stack linalg.norm
+    argsort sort searchsorted digitize take interp trapezoid einsum cross bincount histogram
+    average roll real imag round nan_to_num
 """
 # These need a JAX version of their own, or more than a signature.
 _OWN = {
@@ -101,6 +102,7 @@ _OWN = {
     "histogram": Entry("$a ?bins $range density $weights", own.histogram),
     "histogram2d": Entry("$x $y bins $range density $weights", own.histogram2d),
     "i0": Entry("$x", functions.i0),
+    "interp": Entry("$x $xp $fp $left $right $period", own.interp),
     "linalg.cholesky": Entry("$a upper", own.cholesky),
     "linalg.det": Entry("$a", functions.det),
     "linalg.lstsq": Entry("$a $b rcond @shapes", own.lstsq, own.fits_with_all_but_noise),
@@ -179,7 +181,11 @@ ENTRIES: dict[str, Entry] = {
         for spec, names in _SIGNATURES.items()
         for name in _present(names)
     },
-    **{name: entry for name, entry in _OWN.items() if find(np, name)},
+    **{
+        name: entry._replace(is_regular=name in _REGULAR.split())
+        for name, entry in _OWN.items()
+        if find(np, name)
+    },
 }
 MOVES = {name: spec for spec, name in _MOVES.items()}
 REARRANGEMENTS = _present(_REARRANGEMENTS)

@@ -70,6 +70,23 @@ def integer_power(code: Code, x: Variable, exponent: int) -> Variable:
     return code.emit(power, (x,), x.shape, x.dtype, pull, form=Form("integer_power", exponent))
 
 
+def past_a_knot(code: Code, x: Variable, start: Variable, end: Variable) -> Variable:
+    """Add `x - start`, with a kink where `x` lies on either end of its interval."""
+
+    def watchfully(bar: ndarray, x: ndarray, start: ndarray, end: ndarray) -> ndarray:
+        return slopes.alarmed(np.array(bar), bar, (x == start) | (x == end))
+
+    def pull(number: int, care: Care) -> Pull | None:
+        if number:
+            return None
+        if care is Care.WATCHFUL:
+            return Pull(watchfully, (x.slot, start.slot, end.slot))
+        return Pull(np.array)
+
+    operands = apply(code, np.subtract, x, start), x, start, end
+    return code.emit(lambda offset, *_: np.array(offset), operands, x.shape, x.dtype, pull)
+
+
 def _multiplied(a: ndarray, times: int) -> ndarray:
     """An integer power by squaring. NumPy's own power takes ten times as long."""
     if times == 1:

@@ -77,7 +77,7 @@ def read_box(code: Code, x: Variable, starts: Variable, box: StridedBox) -> Vari
     if fixed and (z := code.pairs.get(x.slot)) and _is_one_part(box, z):
         return moves.reshape(code, moves.part_of(code, z, is_imaginary=bool(fixed[-1])), shape)
     view = _viewer(box, fixed)
-    is_a_field = box.sizes[1:] == frame[1:] and box.sizes[0] == 1 < frame[0]
+    is_a_field = box.sizes == (1, *frame[1:]) != frame
     is_small = is_a_field or 2 * math.prod(shape) < x.size
     is_whole = box.sizes == frame and not box.flipped
     inverse = sorted(box.order, key=box.order.__getitem__)
