@@ -12,7 +12,7 @@ a call is given a second time.
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -73,16 +73,18 @@ class Marked:
         names: Sequence[str],
         sites_of: Callable[[Sequence[JaxprEqn], Calls], Sequence[Site | None]],
         kept: Sequence[str],
+        stopped: Container[int] = (),
     ) -> None:
         """Mark a program, whose leading inputs have these `names`.
 
         `sites_of` gives the sites of a jaxpr's equations, given the calls that the jaxpr is in.
-        JAX's calls are inlined, except those of the functions named in `kept`.
+        JAX's calls are inlined, except those of the functions named in `kept`. The MPI calls with
+        the numbers `stopped` take their data as passive.
         """
         self.places: list[UserStatement | None] = []  # By number.
         self.calls: list[Calls] = []  # By number.
         self.messages: set[int] = set()  # The numbers of MPI calls.
-        self._sites_of, self._kept = sites_of, kept
+        self._sites_of, self._kept, self._stopped = sites_of, kept, stopped
         shapes = map(compat.shape_of, program.in_avals)
         self.program, _ = compat.trace(lambda *args: self._run(program, args, names), *shapes)
 
@@ -165,7 +167,10 @@ class Marked:
                     )
         if eqn.primitive in RULES:
             self.messages.add(len(self.places))
+        is_stopped = len(self.places) in self._stopped
         with self.numbered(here, calls), eqn.ctx.manager:
+            if is_stopped:
+                operands = list(map(lax.stop_gradient, operands))
             return compat.bind(eqn, operands)
 
 

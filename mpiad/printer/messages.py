@@ -10,7 +10,8 @@ The survey lowers the forward program once, and in the result it
 2. resolves each receive against the sends of all ranks, unless a recording has done so;
 3. hides the messages to and from PROC_NULL, except those that are real on another rank;
 4. finds the pairs that are one blocking call;
-5. gathers the posts that are open together on one channel.
+5. gathers the posts that are open together on one channel;
+6. finds the collectives of a recording that only its tests need, which get no adjoint.
 """
 
 import math
@@ -24,6 +25,7 @@ import numpy as np
 from mpiad import compat
 from mpiad.errors import Site
 from mpiad.mpi_table import MODES, POSTS, WAITS, Role
+from mpiad.printer import graph
 from mpiad.printer.graph import GraphValue, Suite, Type
 from mpiad.printer.lower import arrays
 from mpiad.printer.lower.lowering import Lowering
@@ -55,6 +57,7 @@ class SurveyedMessage:
     is_half: bool = False  # Of a line that is a `Sendrecv` on some ranks, but not on all.
     # For a message to or from PROC_NULL, the direction that it has where it is real, if anywhere.
     twin_direction: str | None = None
+    is_only_tested: bool = False  # Whether no rank's result or message depends on what it gives.
 
     @property
     def is_void(self) -> bool:
@@ -91,6 +94,11 @@ class MessageSurvey(NamedTuple):
     by_number: dict[int, SurveyedMessage]  # By the numbers of the post and of the wait.
     has_blocking_collectives: bool  # They do not match nonblocking ones, so the ranks must agree.
     has_directions: bool  # Whether "left" and "right" make names that suit all ranks.
+
+    @property
+    def only_tested(self) -> set[int]:
+        """The numbers of the posts and waits of the collectives that need no adjoint."""
+        return {number for number, message in self.by_number.items() if message.is_only_tested}
 
 
 class _NeedsRun(Exception):
@@ -133,7 +141,35 @@ def survey(
     _split_uneven_exchanges(group, messages)
     if not all(known):
         return None
+    if is_recorded:
+        _find_only_tested(group, pairing, labels)
     return MessageSurvey(pairing.by_number, all(blocking), _are_directed(patterns))
+
+
+def _find_only_tested(
+    group: Group, pairing: "_Pairing", labels: Mapping[Communicator, Label]
+) -> None:
+    """Mark the collectives whose results go only into tests, such as a solver's residual.
+
+    All ranks must leave out the same adjoints. So this takes a program in which each has the same
+    collectives in the same loops, and a place in that list stands for one call.
+    """
+    waits = [
+        (op, around, message)
+        for op, around in graph.walk(pairing.block)
+        if op.rule in WAITS
+        and (message := pairing.by_number[op.detail.number]).role == "collective"
+    ]
+    layout = [([op.text for op in around], labels[m.comm]) for _, around, m in waits]
+    is_plain = all(op.kind == "loop" for _, around, _ in waits for op in around)
+    is_plain &= all(message.is_blocking for _, _, message in waits)
+    graph.prune(pairing.block)
+    left = {op for op, _ in graph.walk(pairing.block)}
+    are_needed = [op in left or not is_plain for op, _, _ in waits]
+    layouts, needs = zip(*group.gather((layout, are_needed)))
+    if all(theirs == layout for theirs in layouts):
+        for (_, _, message), *by_rank in zip(waits, *needs):
+            message.is_only_tested = not any(by_rank)
 
 
 def _find_twins(group: Group, messages: Sequence[SurveyedMessage]) -> None:
@@ -158,6 +194,7 @@ def _find_twins(group: Group, messages: Sequence[SurveyedMessage]) -> None:
 class _Pairing:
     def __init__(self) -> None:
         self.by_number: dict[int, SurveyedMessage] = {}
+        self.block = Suite()  # The program. Only its posts and its results have an effect.
         # A message, one that is posted while it is open, and whether both are in one suite.
         self._overlaps: list[tuple[SurveyedMessage, SurveyedMessage, bool]] = []
         # For each stretch without a loop or a branch, the message of each post and wait in order,
@@ -173,9 +210,11 @@ class _Pairing:
         lowering = Lowering(marked, _noted, is_recorded)
         avals = marked.program.in_avals[: -len(constants) or None]
         leaves = [GraphValue(aval.shape, aval.dtype) for aval in avals]
-        lowering.run(marked.program, [*leaves, *map(lowering.constant, constants)])
+        results = lowering.run(marked.program, [*leaves, *map(lowering.constant, constants)])
+        lowering.b.effect("", results)
+        self.block = lowering.b.block
         try:
-            self._visit(lowering.b.block, [])
+            self._visit(self.block, [])
         except _NeedsRun:
             return False
         return True
@@ -275,7 +314,8 @@ def _split_uneven_exchanges(group: Group, messages: Sequence[SurveyedMessage]) -
 def _noted(step: LoweringStep) -> list[GraphValue]:
     """Lower an MPI primitive to an operation that only keeps its step."""
     rule = RULES[step.eqn.primitive].name
-    return step.b.add("call", "", step.args, *step.types, rule=rule, detail=step)
+    fields = {"rule": rule, "detail": step, "has_effect": rule in POSTS}
+    return step.b.add("call", "", step.args, *step.types, **fields)
 
 
 def _posted(step: LoweringStep, role: Role) -> SurveyedMessage:

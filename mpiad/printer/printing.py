@@ -1,6 +1,7 @@
 """The collective steps from an evaluated gradient to its printed module."""
 
 import contextlib
+import functools
 import runpy
 import tempfile
 from collections.abc import Container, Mapping, Sequence
@@ -104,7 +105,8 @@ def _module(
         constants = captured.inputs[len(evaluation.invocation.leaves) :]
         sites_of = _recorded_sites if is_recorded else traced_sites
         kept = (GUARD, FAILING_GUARD) if is_recorded else ()
-        marked = Marked(program, _leaf_names(given), sites_of, kept)
+        mark = functools.partial(Marked, program, _leaf_names(given), sites_of, kept)
+        marked = mark()
     kernels = Kernels(group, program, [parameter.name for parameter in given], evaluation.has_moved)
     labels = _labels(group, program, is_recorded)
     with captured.semantics():
@@ -117,6 +119,8 @@ def _module(
     reserved = ["comm", *rank_sets, *kernels.reserved]
     passive = PassiveNames(group.rank, group.size, [*reserved, *(p.name for p in given)])
     with group.together(), captured.semantics():
+        if survey and survey.only_tested:
+            marked = mark(survey.only_tested)
         block = Function(
             marked=marked,
             parameters=given,

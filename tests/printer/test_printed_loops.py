@@ -1,5 +1,6 @@
 """Printed loops whose state starts passive, and modules that earlier versions have printed."""
 
+import re
 import runpy
 from types import SimpleNamespace
 
@@ -47,12 +48,12 @@ def at_rest(x):
 def in_an_object(x):
     model = SimpleNamespace(fields={"u": np.zeros(4), "v": np.ones(4)})
 
-    def advance(fields):
+    def sweep(fields):
         fields["v"] += 0.1 * x * np.tanh(shifted(fields["u"]))
         fields["u"] += 0.1 * x * fields["v"]
 
     for _ in range(8):
-        advance(model.fields)
+        sweep(model.fields)
     return comm.allreduce(np.sum(model.fields["u"] ** 2))
 
 
@@ -90,7 +91,27 @@ def test_the_first_iteration_is_the_first_pass_of_the_loop(fn, printed):
     assert sum("np.tanh(" in line for line in code) <= 2, "once, and once to recompute it"
     passes = {at_rest: 8, in_an_object: 8, with_a_kink_at_the_start: 8, forced_on_one_rank: 12}
     assert fn not in passes or f"in range({passes[fn]})" in text
-    assert "def shifted_2" not in text
+    assert not re.search(r"\ndef \w+_2", text)
+    assert ("def sweep(" in text) == (fn is in_an_object)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize(
+    ("op", "is_used_on_one_rank"), [(MPI.MAX, False), (MPI.SUM, True)], ids=["tested", "used"]
+)
+def test_a_reduction_that_is_only_tested_has_no_adjoint(op, is_used_on_one_rank, printed):
+    def fn(x):
+        u, total = x.copy(), 0.0
+        for _ in range(6):
+            new = x + 0.5 * np.tanh(shifted(u))
+            u, change = new, comm.allreduce(np.sum((new - u) ** 2), op)
+            if change > 1e6:
+                raise OverflowError
+            if is_used_on_one_rank and rank == 1:
+                total = total + change
+        return comm.allreduce(u @ u + total)
+
+    assert ("u, change = new" in printed(fn).partition("# Reverse")[2]) == is_used_on_one_rank
 
 
 @pytest.mark.ranks(2)

@@ -118,11 +118,13 @@ class Calls:
         b = step.b
         name = RULES[step.eqn.primitive].name
         message = self._survey.by_number.get(-1 if step.number is None else step.number)
+        if message and message.is_only_tested and step.param("adjoint"):
+            message = None
         if name in POSTS:
             if message and not message.is_hidden:
                 self._post_in_turn(message, step)
             return [b.constant(0, np.int32)]
-        if message is None or message.is_hidden:  # None in a branch that is never taken.
+        if message is None or message.is_hidden:  # Also None in a branch that is never taken.
             envelope = [b.constant(number, np.int32) for number in (MPI.PROC_NULL, 0, 0)]
             old = []
             if WAITS.get(name) != "send":

@@ -105,16 +105,10 @@ def _resolve_loop(body: Suite, source: GraphOp, around: Suite, borders: Borders)
         args = [_joint_history(around, source, values), body.counter]
         reads = [GraphOp("call", "{0}[{1}]", args, [rows[value] for value in values], origin)]
     else:
-        reads = [
-            GraphOp(
-                "view",
-                "{0}[{1}]",
-                [history(around, source, x, row.hint), body.counter],
-                [row],
-                origin,
-            )
-            for x, row in rows.items()
-        ]
+        reads = []
+        for value, row in rows.items():
+            args = [history(around, source, value, row.hint), body.counter]
+            reads.append(GraphOp("view", "{0}[{1}]", args, [row], origin))
         _join_subscripts(body, {op.results[0]: op for op in reads})
     for op in reads:
         for row in op.results:

@@ -178,8 +178,9 @@ def _without_idle_parts(line: Line) -> str:
 
 
 def code(lines: Sequence[Line]) -> str:
-    """The text of all the lines without its structure, to look up names in."""
-    return "\n".join(text for line in lines for text in (line.text, *map(code, line.bodies)))
+    """The text of all the lines without its structure and comments, to look up names in."""
+    statements = (line for line in lines if not line.text.startswith("#"))
+    return "\n".join(text for line in statements for text in (line.text, *map(code, line.bodies)))
 
 
 def _compound(heads: str, bodies: Sequence[Sequence[_Statement]]) -> _Statement:

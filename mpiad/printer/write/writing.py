@@ -241,13 +241,12 @@ class _SuiteWriter:
         target, operator, value = assignment.groups()
         name, made = call.results[0] if call.results else "", call.line.text.partition(" = ")[2]
         is_a_sum = value == name and operator != "="
+        is_one_statement = line.heading in ("", call.line.heading)
         if len(call.results) > 1:
             is_a_sum, made = True, f"sum({made})"
-            value = _with_one_term_for(call.results, value) * (
-                line.heading in ("", call.line.heading)
-            )
+            value = _with_one_term_for(call.results, value) if is_one_statement else ""
         read = re.findall(r"\w+", value)
-        is_nameless = "result" in name and line.heading in ("", call.line.heading)
+        is_nameless = "result" in name and is_one_statement
         if not (is_a_sum or is_nameless) or read.count(name) != 1 or "lambda" in read:
             return False
         # A slice is a view, so `u[1:-1] += f(u)` sees what `f` has done to `u`.
@@ -480,10 +479,8 @@ def _taken_from_the_end(lines: list[Line], returned: Sequence[str]) -> list[str]
         is_plain = not (last.note or last.callee or _CALL_WITH_EFFECTS.search(value))
         is_read_once = name in texts and re.findall(r"\w+", " ".join(texts)).count(name) == 1
         is_short = len("".join([*texts, value])) - 2 * value.count("(") <= _LONGEST_INLINED
-        if not (is_plain and is_read_once and is_short) or last.heading not in (
-            "",
-            lines[-2].heading,
-        ):
+        has_no_comment = last.heading in ("", lines[-2].heading)
+        if not (is_plain and is_read_once and is_short and has_no_comment):
             break
         texts[texts.index(name)] = f"({value})"
         lines.pop()
