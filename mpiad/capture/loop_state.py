@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpiad.capture.memory.buffers import SCALAR_TYPES, TRACKED_DTYPES, origin
+from mpiad.capture.outside.reruns import Rerun
 from mpiad.capture.session import Session, fresh
 from mpiad.compat import cpython
 from mpiad.errors import Site
@@ -34,10 +35,13 @@ class LateState(NamedTuple):
 
     uneven: frozenset[_Lines] = frozenset()  # The loops whose first iteration is unlike the others.
     variables: frozenset[StateVariable] = frozenset()
+    may_run_again: bool = True
 
 
 def worth_starting_early(by_rank: Sequence[LateState]) -> set[StateVariable]:
     """Any rank's late state in the loops that start unevenly on any."""
+    if not all(found.may_run_again for found in by_rank):
+        return set()
     uneven = {lines for found in by_rank for lines in found.uneven}
     return {variable for found in by_rank for variable in found.variables if variable[0] in uneven}
 
@@ -57,6 +61,7 @@ class LoopState:
 
     def __init__(self, session: Session, early: Collection[StateVariable]) -> None:
         self._session, self._early = session, early
+        self.rerun = Rerun()
         self._first_runs: dict[_Lines, _Run] = {}
         # Innermost last. As in `rolling`, a loop ends when one around it goes on.
         self._open: dict[Marker, _Run | None] = {}
@@ -87,6 +92,7 @@ class LoopState:
         return LateState(
             frozenset(lines for lines, run in runs.items() if run.marker in uneven),
             frozenset(variables),
+            self.rerun.is_harmless,
         )
 
     def _begin(self, marker: Marker, frames: Sequence[FrameType]) -> _Run | None:

@@ -127,6 +127,7 @@ class Recorder:
         self._loop_state = LoopState(self._session, early)
         if isinstance(self._session.tape, TapeWithCalls):
             self._session.tape.on_marker = self._loop_state.at_iteration
+            self._session.on_call = self._loop_state.rerun.seen
         self._witness = witness
         self._session.tape.site = user_site()
         self._seeds: list[Value] = []

@@ -380,7 +380,8 @@ def test_the_parts_of_a_complex_array(compilations):
 def test_long_collectives_work_in_the_arrays_themselves(compiles, monkeypatch):
     def fn(u):
         summed, turned, copy = np.empty_like(u), np.empty_like(u), u * u
-        request = comm.Iallreduce(np.sin(u), summed)
+        sent = np.sin(u)
+        request = comm.Iallreduce(sent, summed)
         if u[0, 0] > 0:  # This ends a block.
             comm.Bcast(copy, 1)
             comm.Alltoall(copy * u, turned)

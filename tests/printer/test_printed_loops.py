@@ -135,6 +135,22 @@ def test_a_program_that_cannot_run_twice_has_its_first_iteration_written_out(
     assert_right(runpy.run_path(str(tmp_path / "adjoint.py"))["value_and_grad"], at_rest, random(4))
 
 
+@pytest.mark.parametrize("effect", ["append", "restart", "overwrite"])
+def test_a_second_run_never_advances_a_file(effect, tmp_path):
+    runs, path = [], tmp_path / "state.txt"
+
+    def fn(x):
+        runs.append(None)
+        count = int(path.read_text()) if effect == "restart" and path.exists() else 0
+        with open(path, "a" if effect == "append" else "w") as file:
+            file.write(str(count + 1))
+        return at_rest(x)
+
+    mpiad.adjoint_source(fn, random(4))
+    assert path.read_text() == "1"
+    assert len(runs) == (2 if effect == "overwrite" else 1)
+
+
 def test_a_loop_that_starts_active_is_recorded_once():
     runs = []
 

@@ -219,7 +219,8 @@ def _inputs(span: Span, fixed: _Fixed) -> tuple[list[Value], tuple[Source, ...]]
     """The inputs of a span's block, and the source of each of its body's inputs.
 
     A computed value is passed once. A constant is passed for each use, since two may be equal by
-    coincidence, unless it is a long array of indices. Integers that are fixed are a part of the block.
+    coincidence, unless it is a long array of indices. Integers that are fixed are a part of the
+    block.
     """
     inputs: list[Value] = []
     sources: list[Source] = []

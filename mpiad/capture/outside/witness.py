@@ -173,7 +173,7 @@ class Witness:
             return called
         if threading.get_ident() != self._session.thread:
             return called
-        function, bound = _unbound(target)
+        function, bound = unbound(target)
         effect = self._effect(function, site)
         if effect is None or (effect is CallEffect.PURE and _takes_only_arrays(function, bound)):
             return called
@@ -248,13 +248,13 @@ class Witness:
     ) -> object:
         """Make a library's call, and note its effect."""
         testimony = self.testimony
-        function, bound = _unbound(target)
+        function, bound = unbound(target)
         given, named = (*bound, *args), kwargs
         if type(target) is functools.partial:
             given, named = (*bound, *target.args, *args), target.keywords | kwargs
         if effect is CallEffect.PURE:
-            unbound = (*given[len(bound) :], *named.values())
-            if any(map(libraries.is_a_stream_to_write, unbound)):
+            passed = (*given[len(bound) :], *named.values())
+            if any(map(libraries.is_a_stream_to_write, passed)):
                 effect = CallEffect.OUTPUT
         if effect is CallEffect.PURE or effect is CallEffect.OUTPUT or effect is CallEffect.UNKNOWN:
             self._inspect(function, given, named, site)
@@ -346,7 +346,7 @@ class Witness:
 
     def _check_callback(self, callback: object, site: Site) -> None:
         """Check that a function is harmless, since no hook sees a library call it."""
-        function, bound = _unbound(callback)
+        function, bound = unbound(callback)
         harmless = [None, CallEffect.PURE]
         if self._survey.trusts:
             harmless += CallEffect.OUTPUT, CallEffect.UNKNOWN
@@ -384,7 +384,7 @@ def _global_generator(function: object, args: tuple[object, ...]) -> int | None:
     return _PYTHON if isinstance(args[0], random.Random) else _NUMPY
 
 
-def _unbound(target: Any) -> tuple[Any, tuple[Any, ...]]:
+def unbound(target: Any) -> tuple[Any, tuple[Any, ...]]:
     """The function that a call runs, and its object if it is a method."""
     while type(target) is functools.partial:
         target = target.func
