@@ -26,7 +26,7 @@ from mpiad.capture.decisions.starts import Caller, callers
 from mpiad.capture.decisions.statements import Role, role_of
 from mpiad.capture.instrument import sources
 from mpiad.errors import Site
-from mpiad.thresholds import WIDEST_TIE
+from mpiad.thresholds import CHANCE_TIES, WIDEST_TIE
 from mpiad.trace import sites
 from mpiad.trace.stretches import DOUBLE, Stretch
 from mpiad.trace.tape import Op, Tape, Value
@@ -165,6 +165,34 @@ class Decisions:
             sample = self._sample(a, b, np.ones(a.type[0], bool))
             self._tie(Tie(site, role, -1, sample, is_of_two_variables=True))
 
+    def rounded(self, real: ArrayLike, value: Value, whole: ArrayLike, name: str) -> None:
+        """Note that `whole` is the `floor`, `ceil` or `trunc` of an array."""
+        if value.data is not None or value.type[1].kind != "f":
+            return
+        if (is_tied := np.equal(real, whole)).any():
+            edges = np.asarray(whole, DOUBLE)
+            senses = _sense_of_rounding(name, edges)
+            for sense in (1, -1):
+                if (among := is_tied & (senses == sense)).any():
+                    self.on_edges(value, self._tape.constant(edges), among, sense)
+
+    def rounded_number(self, name: str, whole: float, source: Source, site: int) -> None:
+        """Note the same of a tracked number that was whole already."""
+        line = sites.SITES[site]
+        sense = int(_sense_of_rounding(name, whole))
+        if sense and (role := self._role(line)) is not Role.REPORTS:
+            test = self._test(whole, whole, (source, None), Role.OTHER, line)
+            self._tie(Tie(line, role, sense, test, uses=Uses(is_fixed=True)))
+
+    def on_edges(self, points: Value, edges: Value, among: np.ndarray, sense: int) -> None:
+        """Note points that are on an edge, and stay in their cells only on one side of it."""
+        is_coarse = points.type[1].itemsize < DOUBLE.itemsize
+        if is_coarse and np.count_nonzero(among) < CHANCE_TIES * among.size:
+            return
+        if (role := self._role(site := self._tape.site)) is not Role.REPORTS:
+            sample = self._sample(points, edges, among)
+            self._tie(Tie(site, role, sense, sample, uses=Uses(is_fixed=True)))
+
     def _numbers(
         self, name: str, a: float, b: float, outcome: bool, site: Site, origins: _Sources
     ) -> None:
@@ -297,6 +325,11 @@ def _caller_of_library() -> tuple[str, Site]:
             break
         frame = frame.f_back
     return package, Site(frame.f_code.co_filename, frame.f_lineno)
+
+
+def _sense_of_rounding(name: str, whole: ArrayLike) -> Any:
+    """Return the side of a whole number that is rounded to it, or 0 if both are."""
+    return np.sign(whole) if name == "trunc" else 1 if name == "floor" else -1
 
 
 def _closeness(a: Any, b: Any, rtol: Any, atol: Any) -> Any:

@@ -31,7 +31,7 @@ FLOATS = frozenset({float, np.float64, float32})
 _INTEGERS = frozenset({int, np.int64, np.int32})
 REALS = FLOATS | _INTEGERS | {bool}
 _DTYPES = frozenset(map(np.dtype, "fd"))
-_ADD, _POWER, _SQUARE = map(OPERATIONS.index, ("add", "power", "square"))
+_ADD, _DIVIDE, _POWER, _SQUARE = map(OPERATIONS.index, ("add", "divide", "power", "square"))
 _FEW = 8  # More numbers than this are not worth compiling for.
 
 _OPERATORS = {
@@ -92,6 +92,7 @@ _ROUNDINGS: dict[object, str] = {
     getattr(module, name): name for module in (np, math) for name in ("floor", "ceil")
 }
 _ROUNDINGS[int] = "trunc"
+_QUOTIENTS: frozenset[object] = frozenset({operator.floordiv, operator.ifloordiv})
 _EXTREMES: dict[object, int] = {max: OPERATIONS.index("maximum"), min: OPERATIONS.index("minimum")}
 CONVERSIONS: frozenset[object] = FLOATS
 # What an operation may raise for some values and not for others. A program that catches one has
@@ -149,6 +150,13 @@ class Numbers:
                 self._decisions.nan(self._source(a), site)
         elif function in _TESTS and operands[0] != operands[0]:
             self._decisions.nan(self._source(operands[0]), site)
+        elif function in _ROUNDINGS and result == operands[0] and math.isfinite(result):
+            source = self._source(operands[0])
+            self._decisions.rounded_number(_ROUNDINGS[function], result, source, site)
+        elif function in _QUOTIENTS and result * operands[1] == operands[0]:
+            self.computed(_DIVIDE, quotient := result * 1.0, operands[0], operands[1], site)
+            self._decisions.rounded_number("floor", result, self._source(quotient), site)
+            stretch = self._tape.stretch
         elif function in (max, min):
             tied = {id(x): x for x in operands if x == result}
             if len(tied) > 1:

@@ -97,6 +97,33 @@ def choosing(handler: Handler, name: str) -> Handler:
     return noting
 
 
+def searching(handler: Handler, name: str) -> Handler:
+    """Wrap the handler of `np.searchsorted` or `np.digitize`, to log the points on an edge."""
+    names = ("a", "v", "side", "sorter") if name == "searchsorted" else ("x", "bins", "right")
+
+    def noting(session: Session, call: Call) -> object:
+        result = handler(session, call)
+        given = dict(zip(names, call.args)) | call.kwargs
+        table, points = given.get("a", given.get("bins")), given.get("v", given.get("x"))
+        edges, real = np.asarray(table), np.asarray(points)
+        if not edges.size or np.result_type(edges, real).kind != "f":
+            return result
+        order = np.arange(edges.size) if given.get("sorter") is None else given["sorter"]
+        cells = np.asarray(result)
+        below, above = (np.take(order, n, mode="clip") for n in (cells - 1, cells))
+        places = np.where(edges[below] == real, below, above)
+        if (is_tied := np.asarray(edges[places] == real)).any():
+            tape = session.tape
+            operands = session.operand(table), tape.constant(places)
+            value = tape.emit(Op(tape_ops.gather), operands, (places.shape, edges.dtype))
+            is_above = given.get("side") == "right" or ("x" in given and not given.get("right"))
+            sense = 1 if is_above else -1
+            session.decisions.on_edges(session.operand(points), value, is_tied, sense)
+        return result
+
+    return noting
+
+
 def closeness(handler: Handler) -> Handler:
     """Wrap the handler of `np.isclose` or `np.allclose`."""
 

@@ -84,6 +84,8 @@ def copy(session: Session, call: Call) -> Any:
     value = value or session.operand(source)
     if type_of(result)[1].kind == "b":
         session.tests_for_zero(source, value)
+    elif type_of(result)[1].kind in "iu" and np.shape(result) == value.type[0]:
+        session.decisions.rounded(source, value, result, "trunc")
     if session.may_forget(result):
         return result
     if np.size(result) == 1:
@@ -420,6 +422,7 @@ BY_NAME: dict[str, Handler] = {
     **{name: comparing.equality(_TABLED[name]) for name in ("array_equal", "array_equiv")},
     **{name: comparing.closeness(_TABLED[name]) for name in ("allclose", "isclose")},
     **{name: comparing.choosing(_TABLED[name], name) for name in _CHOICES},
+    **{name: comparing.searching(_TABLED[name], name) for name in ("searchsorted", "digitize")},
     "any": comparing.truth(_TABLED["any"], only_if_false=True),
     "broadcast_arrays": moves.broadcast_arrays,
     "copyto": _copyto,

@@ -37,7 +37,10 @@ _LARGE_MATRIX = 1 << 12  # Elements.
 _STEPS = (np.sign, np.heaviside)
 _FUSSY = frozenset({np.matmul, np.power})  # Only some of their calls are direct.
 _WEAK = frozenset({int, float, complex})  # A Python number does not widen an array.
+_ROUNDINGS = {np.floor: "floor", np.ceil: "ceil", np.trunc: "trunc", np.floor_divide: "floor"}
+_ROUNDINGS |= {np.divmod: "floor", np.modf: "trunc"}
 _DECIDING = {*COMPARISONS, *_STEPS, np.logical_and, np.logical_or, np.logical_not, np.logical_xor}
+_DECIDING |= set(_ROUNDINGS)
 
 NUMERIC = frozenset(
     {int, bool, ndarray, *SCALAR_TYPES, *(np.dtype(code).type for code in "?bhilqBHILQ")}
@@ -145,6 +148,9 @@ def apply(
         session.decisions.compared(name, compared, operands[-2:], result)
     elif ufunc is np.isnan or ufunc is np.isfinite:
         session.decisions.nans(inputs[0], operands[-1], session.decisions.masks.uses(result))
+    elif ufunc in _ROUNDINGS:
+        if not kept:
+            _note_rounding(session, ufunc, compared, operands, result)
     elif ufunc in _STEPS:
         if is_stepwise and not kept and not np.all(compared[0]):
             return _step_at_zero(session, result, op, operands, compared[0])
@@ -153,6 +159,20 @@ def apply(
             session.tests_for_zero(thing, value)
     # What a mask leaves of `out` keeps its derivative.
     return note(session, result, op, operands, is_stepwise and not kept)
+
+
+def _note_rounding(
+    session: Session, ufunc: Any, reals: Sequence[Any], operands: Sequence[Value], whole: Any
+) -> None:
+    """Log the entries that were whole before they were rounded, as are those on a cell's edge."""
+    real, value = reals[0], operands[0]
+    if ufunc.nin == 2:
+        with np.errstate(all="ignore"):
+            real = np.divide(*reals)
+        if not np.any(real == whole):
+            return
+        value = session.tape.emit(elementwise(JAX[np.divide], real.dtype), operands, type_of(real))
+    session.decisions.rounded(real, value, whole, _ROUNDINGS[ufunc])
 
 
 def _with_the_matrix_as_stored(a: Any, b: Any) -> tuple[Any, Any]:
@@ -265,6 +285,8 @@ def pair(ufunc: np.ufunc) -> Handler:
         for result, (function, is_stepwise) in zip(results, PAIRS[ufunc]):
             inner = elementwise(function, dtype)
             op = Op.of(_into, op=inner, shape=np.shape(result), is_masked=False)
+            if is_stepwise and ufunc in _ROUNDINGS:
+                _note_rounding(session, ufunc, inputs, operands, result)
             note(session, result, op, operands, is_stepwise)
         return results
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from mpiad.capture.scipy import host
 
@@ -21,7 +21,7 @@ def basis(knots: Array, degree: int, x: Array, order: int = 0) -> tuple[Array, A
 
     Both results have a row for each point. Beyond the knots, the outermost pieces go on.
     """
-    following = jnp.searchsorted(lax.stop_gradient(knots), lax.stop_gradient(x), "right")
+    following = jnp.searchsorted(knots, x, "right")
     interval = jnp.clip(following - 1, degree, len(knots) - degree - 2)[:, None]
     values = jnp.full((len(x), 1), float(order <= degree), x.dtype)
     for level in range(1, degree + 1):

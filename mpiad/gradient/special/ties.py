@@ -55,7 +55,9 @@ _CONTRADICTS = (
     "No change of the arguments lets both go the way they did,\n"
     "so the derivative of the path that ran is that of neither side. "
     "Make one the `else` of the other, write the\n"
-    "choice with np.where or np.maximum, or start from arguments that are not so special."
+    "choice with np.where or np.maximum, or start from arguments that are not so special. "
+    "A rounding or a search is\n"
+    "such a test if its point is on the edge of a cell. Look the value up with np.interp instead."
 )
 
 # The compared operands at the arguments moved by a step along a direction. It is collective.

@@ -269,7 +269,8 @@ class AdjointWriter:
     def _doubts(self, let: Let) -> list[tuple[str, list[Var]]]:
         if self._storage is Storage.PRINTED:
             return []
-        return slopes.doubts(let, self._varied, line_number(self._sites, let.site))
+        line = line_number(self._sites, let.site)
+        return slopes.edges(let, self._varied) or slopes.doubts(let, self._varied, line)
 
     def _pull(self, scope: _Scope, let: Let, buffer: str | None) -> None:
         bar = format(_bar(let.result))

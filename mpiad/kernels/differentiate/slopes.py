@@ -84,6 +84,14 @@ COMPARISONS = {*_ORDERINGS, "equal", "not_equal"}
 _KINKS = {"absolute": "{a} == 0", "maximum": "{a} == {b}", "minimum": "{a} == {b}"}
 _TIES = {**dict.fromkeys(COMPARISONS, "{a} == {b}"), "sign": "{a} == 0"}
 _TIES |= {"copysign": "{a} == 0 or {b} == 0"}
+# When a rule that finds the cell of a table has found a point on an edge.
+_EDGES = dict.fromkeys(("floor", "ceil"), "{a} == np.floor({a})")
+_EDGES |= dict.fromkeys(("trunc", "cast"), "({a} == np.floor({a})) & ({a} != 0)")
+_EDGES |= {
+    "floor_divide": "{a} == np.floor_divide({a}, {b}) * {b}",
+    "searchsorted": "np.any(np.searchsorted({a}, {b}) != np.searchsorted({a}, {b}, 'right'))",
+    "digitize": "np.any(np.digitize({a}, {b}) != np.digitize({a}, {b}, True))",
+}
 # The rules whose slope is zero wherever they have one.
 _STEPWISE = {
     *("floor", "ceil", "trunc", "rint", "round", "floor_divide", "cast", "fixed"),
@@ -159,6 +167,14 @@ def division(let: Let, active: Container[Var], care: Care) -> tuple[str, list[Va
     if care is not Care.PINNED or not divides or let.operands["ab".index(hole)] not in active:
         return None
     return _filled(f"divisors += np.float64(abs({{{hole}}})).view(np.int64) >> 52", let)
+
+
+def edges(let: Let, varied: Container[Var]) -> list[tuple[str, list[Var]]]:
+    """Statements that note if a point is on the edge of a table's cell, which may be a kink."""
+    is_of_reals = any(x in varied and x.dtype.kind == "f" for x in let.operands[:2])
+    if let.rule not in _EDGES or not is_of_reals or let.result in varied:
+        return []
+    return [_filled(f"is_tied |= {_EDGES[let.rule]}", let)]
 
 
 def doubts(let: Let, varied: Container[Var], line: int) -> list[tuple[str, list[Var]]]:

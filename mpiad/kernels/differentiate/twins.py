@@ -123,6 +123,8 @@ class _Tangents(Twins):
             ]
         if isinstance(statement, Let) and statement.rule == PRODUCT and self.has(statement.result):
             return [*super()._beside(statement), *self._of_a_product(statement)]
+        if isinstance(statement, Let) and (edges := slopes.edges(statement, self._varied)):
+            return [SideEffect(writing.marked(text, statement.site)) for text, _ in edges]
         if not isinstance(statement, Let) or statement.kind is not Kind.NUMBER:
             return super()._beside(statement)
         line = line_number(self._sites, statement.site)

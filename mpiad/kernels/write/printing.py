@@ -89,6 +89,7 @@ def printed(
         for let in lets
         if let.result in activity.active
     )
+    has_kinks |= any(slopes.edges(let, activity.varied) for let in lets)
     tolerance = next((let.site for let, found in doubts if found[1:]), None)
     roles = list(map(role, parameters, forward.function.args.args))
     of_tables = parameters[len(parameters) - len(tables) :]

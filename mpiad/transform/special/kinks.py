@@ -1,8 +1,8 @@
 """Points where a primitive has no slope of its own: a tie in `max`, `abs` at zero, a root of zero.
 
-jax.Array convention for such a point is wrong for some smooth function, as for `max(u, 0) + min(u,
-0)` or `sqrt(x) ** 2`. So a derivative is first taken of the *watched* program, where every such
-point that it passes through makes it NaN. It is then taken again at slightly moved arguments
+Any convention for such a point is wrong for some smooth function, as for `max(u, 0) + min(u, 0)` or
+`sqrt(x) ** 2`. So a derivative is first taken of the *watched* program, where every such point that
+it passes through makes it NaN. It is then taken again at slightly moved arguments
 (`gradient/special/limit.py`), of the *pinned* program: a root whose operand is still zero there is
 zero all around, and has no slope.
 
@@ -26,6 +26,7 @@ from mpiad.functions import with_tangents
 from mpiad.transform.analysis.dataflow import equations, has_derivative
 from mpiad.transform.plan import Care
 from mpiad.transform.rewriting import Rewriter
+from mpiad.transform.special import cells
 
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 _EXTREMES = {"max": jnp.greater, "min": jnp.less}
@@ -36,6 +37,8 @@ _KINKS |= {"reduce_max", "reduce_min", "cummax", "cummin"}
 _ROOTS = {"sqrt": 0, "cbrt": 0, "pow": 0, "atan2": 0, "asin": 1, "acos": 1, "acosh": 1}
 # They give the places of entries, in an order of their own at a tie.
 _CHOICES = {"argmax", "argmin", "sort", "top_k"}
+# JAX's functions whose own rules choose a slope at a kink, and where those kinks are.
+_RECTIFIERS = {"relu": (0,), "relu6": (0, 6)}
 _RESHAPING = {"broadcast_in_dim", "reshape", "squeeze"}
 
 
@@ -121,7 +124,8 @@ class _Watched(_Sided):
 
     @classmethod
     def treats(cls, eqn: JaxprEqn) -> bool:
-        return super().treats(eqn) or _is_extreme_of_ranks(eqn)
+        is_special = _is_extreme_of_ranks(eqn) or cells.finds_a_cell(eqn) or _bends(eqn)
+        return super().treats(eqn) or bool(is_special)
 
     def equation(self, eqn: JaxprEqn, operands: list[jax.Array]) -> list[jax.Array]:
         if _is_extreme_of_ranks(eqn):
@@ -146,9 +150,13 @@ class _Watched(_Sided):
             return [_undecided_at_zeros(watched, margins, operands[1] != operands[-1])]
         elif name in _KINKS and has_derivative(eqn.outvars[0]):
             return _watched_kink(eqn, operands, results)
+        elif bends := _bends(eqn):
+            return [_watched_at_zeros(results[0], [operands[0] - bend for bend in bends])]
         return results
 
     def _results(self, eqn: JaxprEqn, operands: list[jax.Array]) -> list[jax.Array]:
+        if cells.finds_a_cell(eqn):
+            return [self._cell(eqn, operands)]
         results = super()._results(eqn, operands)
         if eqn.primitive.name != "cond" or not (margins := self._margins_of(operands[:1])):
             return results
@@ -162,6 +170,17 @@ class _Watched(_Sided):
         choices = self._choices_of(results)
         return [_watched_at_choices(y, choices, _watched) for y in results]
 
+    def _cell(self, eqn: JaxprEqn, operands: list[jax.Array]) -> jax.Array:
+        """Return the number of a table's cell, which is a choice for a point on an edge."""
+        (cell,) = compat.bind(eqn, operands)
+        choices = self._choices_of(operands)
+        if not choices or operands[1:]:  # What has been rounded before is on no new edge.
+            margin, is_tied = cells.edges(eqn, operands, cell)
+            moving = _weighted(jnp.where(is_tied, margin, 0).ravel(), 0)
+            choices.append((jnp.sum(moving), jnp.any(is_tied)))
+        self._indices[id(cell)] = cell, _joined(choices)
+        return cell
+
     def _with_indices(
         self, eqn: JaxprEqn, operands: list[jax.Array], results: list[jax.Array]
     ) -> list[jax.Array]:
@@ -173,10 +192,7 @@ class _Watched(_Sided):
             choices.append(_choice(eqn, operands[0], results))
         if not choices:
             return results
-        joined = (
-            jnp.asarray(sum(probe for probe, _ in choices)),
-            jnp.array([is_tied for _, is_tied in choices]).any(),
-        )
+        joined = _joined(choices)
         self._indices |= {
             id(y): (y, joined) for y, v in zip(results, eqn.outvars) if not has_derivative(v)
         }
@@ -213,7 +229,7 @@ def _watched_kink(
     if x.shape[axis] < 2:
         return results
     if name == "sort":
-        # jax.Array entry could come to a tied place.
+        # Any entry could come to a tied place.
         every = jnp.sum(_weighted(x, axis), axis, keepdims=True)
         return [
             _watched(y, every, (y == jnp.roll(y, 1, axis)) | (y == jnp.roll(y, -1, axis))),
@@ -238,6 +254,17 @@ def _choice(eqn: JaxprEqn, x: jax.Array, results: list[jax.Array]) -> tuple[jax.
     if name != "sort" and chosen.shape[axis]:
         is_tied |= jnp.any(jnp.sum(fixed == jnp.take(chosen, jnp.array([-1]), axis), axis) > 1)
     return jnp.sum(_weighted(x, axis % x.ndim)), is_tied
+
+
+def _joined(choices: Sequence[tuple[jax.Array, jax.Array]]) -> tuple[jax.Array, jax.Array]:
+    probes, ties = zip(*choices)
+    return jnp.asarray(sum(probes)), jnp.array(ties).any()
+
+
+def _bends(eqn: JaxprEqn) -> tuple[int, ...]:
+    """Return the kinks of a call of one of `_RECTIFIERS`, and none for another equation."""
+    known = compat.library_function(eqn)
+    return _RECTIFIERS.get(known[0], ()) if known and _is_real(eqn.outvars[0]) else ()
 
 
 def _weighted(x: jax.Array, axis: int) -> jax.Array:
