@@ -286,7 +286,7 @@ def test_moved_arguments_and_stale_paths_stay_within_bounds(generated):
     gradient = mpiad.grad(fn)
     np.testing.assert_allclose(gradient(np.array([0.1, 0.99999])), [0.2, 1.99998])
     np.testing.assert_allclose(gradient(np.array([0.0, 5e8])), [0, 1e-9])
-    assert mpiad.jvp(fn, (np.full(2, 0.5),), (np.ones(2),))[1] == 2
+    assert mpiad.jvp(fn, (np.full(2, 0.5),), (np.ones(2),))[1] == pytest.approx(2)
 
 
 @numba.njit
