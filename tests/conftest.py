@@ -115,6 +115,12 @@ def _no_spare_traces(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def _no_clock(monkeypatch):
+    """A pause of the garbage collector must not decide whether a recording is kept."""
+    monkeypatch.setattr("mpiad.gradient.replay.cache._QUICK_SECONDS", float("inf"))
+
+
+@pytest.fixture(autouse=True)
 def _tier(request, monkeypatch):
     """Tests are too small for a block to repay being compiled or fused, so a fixed third of them
     does each always.

@@ -44,7 +44,7 @@ def test_a_tight_solver_is_checked_in_one_run(probes, norm, tolerance):
     for scale in (1, 1.001, 1.002):
         probes.reset_mock()
         np.testing.assert_allclose(gradient(scale * k), -1 / (1 + scale * k) ** 2, rtol=1e-6)
-    assert probes.call_count == 1
+    assert probes.call_count == 1, mpiad.stats(gradient)
 
 
 def fitted(p, tolerance=1e-6):
