@@ -114,29 +114,12 @@ class Structure:
             for n, leaf in enumerate(leaves)
         ]
         remaining, others = iter(leaves), iter(self.others)
-
-        def build(part: _Branch | _Content) -> object:
-            if isinstance(part, _Content):
-                if part is _Content.DERIVED:
-                    return containers.copied(next(others))
-                return next(remaining if part is _Content.LEAF else others)
-            thing = part.container.holding(list(map(build, part.parts)))
-            if part.derived is not None:
-                derived.recompute(thing, part.derived, followed)
-            return thing
-
-        return list(map(build, self._parts))
+        return [_argument(part, remaining, others, followed) for part in self._parts]
 
     def unflatten(self, gradients: Sequence[Any]) -> list[PyTree]:
         """A gradient for each argument, from one for each leaf."""
         remaining = (jnp.asarray(x) if n in self.for_jax else x for n, x in enumerate(gradients))
-
-        def build(part: _Branch | _Content) -> object:
-            if isinstance(part, _Content):
-                return next(remaining) if part is _Content.LEAF else None
-            return part.container.holding(list(map(build, part.parts)))
-
-        return list(map(build, self._parts))
+        return [_gradient(part, remaining) for part in self._parts]
 
     def flatten_up_to(self, trees: Sequence[PyTree]) -> list[Any]:
         """What a gradient or a tangent for each argument has in the places of the leaves.
@@ -151,22 +134,45 @@ class Structure:
     def surroundings(self) -> list[object]:
         """For each argument, all that a function can read from it but the leaves, for a survey."""
         others = iter(self.others)
-
-        def build(part: _Branch | _Content) -> object:
-            if isinstance(part, _Content):
-                other = None if part is _Content.LEAF else next(others)
-                return other if part is _Content.FIXED else None
-            container, items = part.container, list(map(build, part.parts))
-            if container.sort is Sort.REGISTERED:  # Its class may not take None for a leaf.
-                return container.kind, items
-            if part.derived is not None:
-                return container.holding(items), container.kind.__post_init__
-            return container.holding(items)
-
-        return list(map(build, self._parts))
+        return [_surrounding(part, others) for part in self._parts]
 
     def __str__(self) -> str:
         return "with a number or an array for each of " + ", ".join(self.names)
+
+
+# These three are no closures: one that calls itself is a cycle, which would keep the arrays alive.
+def _argument(
+    part: _Branch | _Content,
+    leaves: Iterator[object],
+    others: Iterator[object],
+    followed: Callable[[UserFunction], UserFunction],
+) -> object:
+    if isinstance(part, _Content):
+        if part is _Content.DERIVED:
+            return containers.copied(next(others))
+        return next(leaves if part is _Content.LEAF else others)
+    thing = part.container.holding([_argument(x, leaves, others, followed) for x in part.parts])
+    if part.derived is not None:
+        derived.recompute(thing, part.derived, followed)
+    return thing
+
+
+def _gradient(part: _Branch | _Content, gradients: Iterator[object]) -> object:
+    if isinstance(part, _Content):
+        return next(gradients) if part is _Content.LEAF else None
+    return part.container.holding([_gradient(x, gradients) for x in part.parts])
+
+
+def _surrounding(part: _Branch | _Content, others: Iterator[object]) -> object:
+    if isinstance(part, _Content):
+        other = None if part is _Content.LEAF else next(others)
+        return other if part is _Content.FIXED else None
+    container, items = part.container, [_surrounding(x, others) for x in part.parts]
+    if container.sort is Sort.REGISTERED:  # Its class may not take None for a leaf.
+        return container.kind, items
+    if part.derived is not None:
+        return container.holding(items), container.kind.__post_init__
+    return container.holding(items)
 
 
 def is_leaf(thing: Any) -> bool:

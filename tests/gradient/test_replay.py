@@ -5,6 +5,7 @@ import gc
 import os
 import re
 import types
+import weakref
 from unittest import mock
 
 import jax
@@ -314,3 +315,13 @@ def test_a_rolled_recording_is_one_executable(monkeypatch):
         np.testing.assert_allclose(gradient(random(7, seed=seed)), weights**9)
     (_, (_, *constants), _), (_, (_, *again), _) = calls
     assert constants and all(isinstance(x, jax.Array) and x is y for x, y in zip(constants, again))
+
+
+def test_a_dropped_gradient_needs_no_collector():
+    gradient = mpiad.grad(lambda x: comm.allreduce(np.sum(np.sin(x))))
+    gc.disable()
+    try:
+        alive = [weakref.ref(gradient(random(5, seed=seed)))() for seed in range(3)]
+    finally:
+        gc.enable()
+    assert all(x is None for x in alive)

@@ -169,7 +169,7 @@ class Decisions:
         """Note that `whole` is the `floor`, `ceil` or `trunc` of an array."""
         if value.data is not None or value.type[1].kind != "f":
             return
-        if (is_tied := np.equal(real, whole)).any():
+        if (is_tied := np.trunc(real) == real).any():
             edges = np.asarray(whole, DOUBLE)
             senses = _sense_of_rounding(name, edges)
             for sense in (1, -1):

@@ -30,7 +30,7 @@ from mpiad.gradient.replay import races
 from mpiad.gradient.replay.kept import Trace, signature
 from mpiad.gradient.replay.statistics import Statistics
 from mpiad.runtime import backend, progress, settings
-from mpiad.runtime.garbage import MOST_YOUNG_OBJECTS, rare_full_collections
+from mpiad.runtime.garbage import MOST_YOUNG_OBJECTS, catch_up, rare_full_collections
 from mpiad.runtime.group import Group
 from mpiad.runtime.startup import memory_share
 from mpiad.tables import Recent
@@ -233,6 +233,8 @@ class _ServedCall:
             if self._made and not evaluation.doubt:
                 evaluation.captured.may_meet_kinks = evaluation.has_moved
                 traces.keep(self._made(evaluation.captured))
+                # Or the first replay would stop to search this recording's objects, twice.
+                self.until_dropped.callback(catch_up)
         if self._reason:
             statistics.reasons[self._reason] += 1
 
