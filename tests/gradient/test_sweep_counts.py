@@ -12,6 +12,7 @@ import mpiad
 from mpiad.capture import Recorder
 from mpiad.execute import staged
 from mpiad.execute.running import ForwardRun
+from mpiad.gradient.special.probing import Probing
 from mpiad.runtime import native
 
 pytestmark = [pytest.mark.ranks(3), pytest.mark.filterwarnings("ignore")]
@@ -33,18 +34,22 @@ def relaxed(k, u, norm=np.sqrt, tolerance=1e-10):
     return comm.allreduce(u.sum())
 
 
+@pytest.mark.ranks(5)
 @pytest.mark.parametrize(
     "norm, tolerance",
     [(np.sqrt, 1e-10), (lambda x: x**0.5 / 3, 1e-10), (lambda x: x, 1e-20)],
     ids=["root", "scaled", "square"],
 )
-def test_a_tight_solver_is_checked_in_one_run(probes, norm, tolerance):
+def test_a_tight_solver_is_checked_in_one_run(norm, tolerance):
+    """One at moved arguments. A replay as one jaxpr takes another at the arguments themselves."""
     gradient = mpiad.grad(lambda k: relaxed(k, np.zeros(40), norm, tolerance))
     k = 0.1 + np.abs(random(40)) % 1
     for scale in (1, 1.001, 1.002):
-        probes.reset_mock()
-        np.testing.assert_allclose(gradient(scale * k), -1 / (1 + scale * k) ** 2, rtol=1e-6)
-    assert probes.call_count == 1, mpiad.stats(gradient)
+        with mock.patch.object(
+            Probing, "_operands", autospec=True, side_effect=Probing._operands
+        ) as moved:
+            np.testing.assert_allclose(gradient(scale * k), -1 / (1 + scale * k) ** 2, rtol=1e-6)
+    assert moved.call_count == 1
 
 
 def fitted(p, tolerance=1e-6):
