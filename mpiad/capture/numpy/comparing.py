@@ -108,9 +108,10 @@ def searching(handler: Handler, name: str) -> Handler:
         edges, real = np.asarray(table), np.asarray(points)
         if not edges.size or np.result_type(edges, real).kind != "f":
             return result
-        order = np.arange(edges.size) if given.get("sorter") is None else given["sorter"]
         cells = np.asarray(result)
-        below, above = (np.take(order, n, mode="clip") for n in (cells - 1, cells))
+        below, above = np.maximum(cells - 1, 0), np.minimum(cells, edges.size - 1)
+        if (order := given.get("sorter")) is not None:
+            below, above = np.take(order, below), np.take(order, above)
         places = np.where(edges[below] == real, below, above)
         if (is_tied := np.asarray(edges[places] == real)).any():
             tape = session.tape
