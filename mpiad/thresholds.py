@@ -4,7 +4,3 @@
 WIDEST_TIE = 1e-4
 # A whole number of this size holds more digits of a float than an index or a count plausibly does.
 MANY_DIGITS = 10**7
-
-# In single precision, some of many points lie on the edge of a table's cell by chance. They count
-# as ties only if they are at least this share of their array.
-CHANCE_TIES = 1 / 16

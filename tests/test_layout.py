@@ -9,9 +9,9 @@ from launching import ROOT
 
 # Each may import only those before it.
 LAYERS = """
-    errors thresholds files cache tables mpi_table abi request_model typing compat scripts functions
-    rules transform runtime ops kernels execute trace capture gradient printer mpi_model diagrams
-    verifier api matrices optimise public __init__ cli __main__
+    errors thresholds chance files cache tables mpi_table abi request_model typing compat scripts
+    functions rules transform runtime ops kernels execute trace capture gradient printer mpi_model
+    diagrams verifier api matrices optimise public __init__ cli __main__
 """.split()  # noqa: SIM905, RUF100
 
 FILES = {

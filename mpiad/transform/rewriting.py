@@ -12,7 +12,10 @@ from mpiad import compat
 from mpiad.compat import Cond, PlainCall, Program, Scan, While
 from mpiad.transform.analysis.dataflow import equations
 from mpiad.transform.plan import Values
-from mpiad.typing import Array
+from mpiad.typing import Array, PyTree
+
+State = tuple[PyTree, ...]
+_Carried = tuple[list[Array], State]
 
 
 class Rewriter:
@@ -28,6 +31,8 @@ class Rewriter:
 
     # Whether a `jax.checkpoint` stays one. Inlined, it would save no memory in a derivative.
     keeps_checkpoints = False
+    # Numbers of the pass's own, which go through loops and branches. Their types must not change.
+    state: State = ()
 
     def equation(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         """The results of an equation that is no call, loop or branch."""
@@ -46,11 +51,19 @@ class Rewriter:
     def body(self, program: Program, args: Sequence[Array]) -> list[Any]:
         """Run a program under a new instance of the pass.
 
-        Nothing that is made inside a loop or a branch may be used outside it, so they share no
-        state.
+        Nothing that is made inside a loop or a branch may be used outside it, so they share only
+        the `state`.
         """
         inner = type(self)()
-        return inner.finish(inner._inlined(program, args))
+        inner.state = self.state
+        results = inner.finish(inner._inlined(program, args))
+        self.state = inner.state
+        return results
+
+    def _from_state(self, program: Program, args: Sequence[Array], state: State) -> _Carried:
+        """Run a loop's body or a branch, and return its results and the state after it."""
+        self.state = state
+        return self.body(program, args), self.state
 
     def finish(self, results: Sequence[Any]) -> list[Any]:
         return self.concrete(results)
@@ -66,25 +79,33 @@ class Rewriter:
         if self.keeps_checkpoints and eqn.primitive.name == "remat2" and not eqn.effects:
             (inner,) = compat.sub_programs(eqn)
             options = {name: eqn.params[name] for name in ("policy", "prevent_cse")}
-            return list(jax.checkpoint(lambda *args: self.body(inner, args), **options)(*operands))
+            call = jax.checkpoint(lambda *args: self._from_state(inner, *args), **options)
+            results, self.state = call(operands, self.state)
+            return list(results)
         match compat.structure(eqn):
             case PlainCall(body):
                 return self._inlined(body, operands)
             case Cond(branches):
                 index, *args = self.finish(operands)
-                bodies = [partial(self.body, branch, args) for branch in branches]
-                return list(lax.switch(index, bodies))
+                bodies = [partial(self._from_state, branch, args) for branch in branches]
+                results, self.state = lax.switch(index, bodies, self.state)
+                return list(results)
             case Scan() as scan:
                 consts, initial, xs = scan.split(self.finish(operands))
 
-                def iterate(
-                    carries: list[Array], x: list[Array]
-                ) -> tuple[list[Array], list[Array]]:
-                    results = self.body(scan.body, consts + carries + x)
-                    return results[: scan.carries], results[scan.carries :]
+                def iterate(carried: _Carried, x: list[Array]) -> tuple[_Carried, list[Array]]:
+                    carries, state = carried
+                    results, state = self._from_state(scan.body, consts + carries + x, state)
+                    return (results[: scan.carries], state), results[scan.carries :]
 
-                unroll = self.unrolling(scan)
-                final, ys = lax.scan(iterate, initial, xs, scan.length, scan.reverse, unroll)
+                (final, self.state), ys = lax.scan(
+                    iterate,
+                    (initial, self.state),
+                    xs,
+                    scan.length,
+                    scan.reverse,
+                    self.unrolling(scan),
+                )
                 return [*final, *ys]
             case While() as loop:
                 return self._while(loop, self.finish(operands))
@@ -93,26 +114,31 @@ class Rewriter:
     def _while(self, loop: While, operands: list[Array]) -> list[Array]:
         consts, initial, _ = loop.loop.split(operands[loop.test_consts :])
 
-        def test(carries: list[Array]) -> Array:
-            return self.body(loop.test, operands[: loop.test_consts] + carries)[0]
+        def test(carried: _Carried) -> Array:
+            carries, state = carried
+            return self._from_state(loop.test, operands[: loop.test_consts] + carries, state)[0][0]
 
-        def step(carries: list[Array]) -> list[Array]:
-            return self.body(loop.loop.body, consts + carries)
+        def step(carried: _Carried) -> _Carried:
+            return self._from_state(loop.loop.body, consts + carried[0], carried[1])
 
-        def step_of_members(state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
+        def step_of_members(batch: tuple[Array, _Carried]) -> tuple[Array, _Carried]:
             """One iteration for a batch. A member keeps its values once its test fails."""
-            flags, carries = state
+            flags, carried = batch
             axes = tuple(range(flags.ndim))
-            carries = [
+            results, state = step(carried)
+            carries: list[Array] = [
                 lax.select(lax.broadcast_in_dim(flags, new.shape, axes), new, old)
-                for new, old in zip(step(carries), carries)
+                for new, old in zip(results, carried[0])
             ]
-            return test(carries), carries
+            return test((carries, state)), (carries, state)
 
-        if not loop.is_batched:
-            return list(lax.while_loop(test, step, initial))
-        start = test(initial), initial
-        _, final = lax.while_loop(lambda state: state[0].any(), step_of_members, start)
+        start = initial, self.state
+        if loop.is_batched:
+            first = test(start), start
+            _, last = lax.while_loop(lambda batch: batch[0].any(), step_of_members, first)
+        else:
+            last = lax.while_loop(test, step, start)
+        final, self.state = last
         return list(final)
 
 

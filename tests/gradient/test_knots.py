@@ -12,6 +12,8 @@ from mpi4py import MPI
 from scipy import interpolate
 
 import mpiad
+from mpiad.gradient import front_ends
+from mpiad.gradient.special import traced
 
 KNOTS, VALUES = np.array([1.0, 2, 3, 4]), np.array([0.0, 0, 1, 2])
 
@@ -114,3 +116,93 @@ def test_a_lookup_in_a_kernel(which):
 
     assert gradient(fn, 0.0) == pytest.approx(1)
     assert mpiad.jvp(fn, (0.0,), (1.0,), comm=MPI.COMM_SELF)[1] == pytest.approx(1)
+
+
+def from_a_table(xp, table, points, cell=None):
+    i = (cell or cells(xp)["floor"])(points)
+    return table[i] + (points - i.astype(points.dtype)) * (table[i + 1] - table[i])
+
+
+@pytest.mark.parametrize("reach", [0.97, 1.9], ids=["outermost", "inner"])
+def test_two_ties_among_many_points_in_single_precision(reach):
+    grid = np.append(np.linspace(-reach, reach, 98), [-1, 1]).astype(np.float32)
+    table = np.float32([0, 0, 0, 1, 2, 2, 2])  # Its kinks at the last two points cancel.
+
+    def fn(scale, xp):
+        return xp.sum(from_a_table(xp, xp.asarray(table), 3 + scale * xp.asarray(grid)))
+
+    expected = np.diff(table)[(3 + 1.001 * grid.astype(float)).astype(int)] @ grid
+    assert gradient(lambda s: fn(s, jnp), jnp.float32(1)) == pytest.approx(expected, abs=1e-3)
+    for cell in (cells(np)["floor"], lambda s: np.searchsorted(np.arange(1, 7), s, "right")):
+        with pytest.raises(mpiad.Error, match="edge of a cell"):
+            gradient(lambda s: np.sum(from_a_table(np, table, 3 + s * grid, cell)), np.float32(1))  # noqa: B023
+
+
+@pytest.mark.parametrize("loop", ["scan", "while"])
+def test_one_tie_in_each_pass_of_a_loop_is_no_chance(loop):
+    ramp = lookup(cells(jnp)["floor"], jnp)
+    offsets = jnp.linspace(0, 0.9, 50)
+
+    def step(x, total):
+        both = jax.checkpoint(lambda: ramp(x + offsets) - ramp(-x - offsets))
+        return total + jax.lax.cond(total.size > 0, both, lambda: 0 * offsets).sum()
+
+    def fn(x):
+        if loop == "scan":
+            return jax.lax.fori_loop(0, 1000, lambda _, total: step(x, total), 0.0)
+        return jax.lax.while_loop(
+            lambda s: s[0] < 1000, lambda s: (s[0] + 1, step(x, s[1])), (0, 0.0)
+        )[1]
+
+    assert gradient(fn, jnp.float32(0)) == pytest.approx(50 * 1000, rel=1e-3)
+
+
+@pytest.mark.parametrize(("count", "steps"), [(1000, 600), (200_000, 3)])
+@pytest.mark.parametrize("xp", [np, jnp])
+def test_ties_by_chance_cost_nothing(xp, count, steps, monkeypatch):
+    monkeypatch.setattr(traced, "settled", None)
+    monkeypatch.setattr(front_ends, "Probing", None)
+    generator = np.random.default_rng(0)
+    starts = generator.uniform(100, 400, (steps, count)).astype(np.float32)
+    speeds = generator.normal(size=count).astype(np.float32)
+    table = np.sin(np.arange(512, dtype=np.float32) / 40)
+    points = starts + np.float32(0.5) * speeds
+    assert np.sum(points % 1 == 0) > 4
+
+    def fn(time):
+        def energy(start):
+            return xp.sum(from_a_table(xp, xp.asarray(table), start + time * speeds))
+
+        return sum(map(energy, starts)) if xp is np else jax.lax.map(energy, starts).sum()
+
+    expected = np.sum(np.diff(table)[points.astype(int)] * speeds, dtype=float)
+    assert gradient(fn, xp.float32(0.5)) == pytest.approx(expected, rel=1e-3)
+
+
+def test_points_that_a_clip_holds_do_not_make_chance_ties_count(monkeypatch):
+    monkeypatch.setattr(traced, "settled", None)
+    points = np.random.default_rng(0).uniform(100, 400, 400_000).astype(np.float32)
+    table = np.sin(np.arange(512, dtype=np.float32) / 40)
+    assert np.sum(points % 1 == 0) > 4
+    found = gradient(
+        lambda x: from_a_table(jnp, jnp.asarray(table), jnp.clip(x, 104, 396)).sum(),
+        jnp.asarray(points),
+    )
+    is_free = (points > 104) & (points < 396)
+    np.testing.assert_allclose(found, np.diff(table)[points.astype(int)] * is_free, atol=1e-6)
+
+
+def test_one_pair_that_needs_opposite_sides_among_many_ties_is_refused():
+    ramp = lookup(cells(np)["floor"])
+    signs = np.append(np.ones(500), -1)
+    with pytest.raises(mpiad.Error, match="edge of a cell"):
+        gradient(lambda x: signs @ ramp(np.append(x, -x[123])), np.zeros(500))
+
+
+def test_neighbouring_entries_of_a_mask_that_need_opposite_sides_are_refused():
+    def fn(x):
+        u = np.append(np.ones(100), [x, -x])
+        return np.sum((u * np.sign(100.5 - np.arange(102)))[u > 0])
+
+    with pytest.raises(mpiad.Error, match="This test is tied"):
+        gradient(fn, 0.0)

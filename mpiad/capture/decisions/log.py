@@ -11,6 +11,7 @@ Most comparisons cost one test here and leave nothing. Two kinds are kept:
 import functools
 import math
 import sys
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -20,18 +21,21 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mpiad import chance
 from mpiad.capture.decisions.brackets import loop_of_bracket
 from mpiad.capture.decisions.masks import Masks, Uses
 from mpiad.capture.decisions.starts import Caller, callers
 from mpiad.capture.decisions.statements import Role, role_of
 from mpiad.capture.instrument import sources
 from mpiad.errors import Site
-from mpiad.thresholds import CHANCE_TIES, WIDEST_TIE
+from mpiad.thresholds import WIDEST_TIE
 from mpiad.trace import sites
 from mpiad.trace.stretches import DOUBLE, Stretch
 from mpiad.trace.tape import Op, Tape, Value
 
-SAMPLES = 16  # Of an array's tied entries, those that move most are watched.
+SAMPLES = 16  # Of an array with more tied entries, those that move most are watched.
+# Any two points on edges may need opposite sides, so up to this many are all watched.
+_EDGES_WATCHED = 4096
 _ORDERINGS = {"lt": -1, "le": -1, "gt": 1, "ge": 1}
 _FUNCTIONS = {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
 COMPARISONS = {ufunc: name for name, ufunc in _FUNCTIONS.items()} | {
@@ -92,6 +96,10 @@ class Decisions:
         self._tape = tape
         self._count = 0
         self._roles: dict[int | Site, Role | None] = {}
+        # For each account of `chance`: its credit, and how many points are still to be added to it.
+        self._credits = defaultdict[int, float](float)
+        self._uncredited = Counter[int]()
+        self._room_for_edges = _EDGES_WATCHED
 
     def numbers(
         self,
@@ -169,12 +177,42 @@ class Decisions:
         """Note that `whole` is the `floor`, `ceil` or `trunc` of an array."""
         if value.data is not None or value.type[1].kind != "f":
             return
-        if (is_tied := np.trunc(real) == real).any():
-            edges = np.asarray(whole, DOUBLE)
-            senses = _sense_of_rounding(name, edges)
-            for sense in (1, -1):
-                if (among := is_tied & (senses == sense)).any():
-                    self.on_edges(value, self._tape.constant(edges), among, sense)
+        points = np.asarray(real)
+        is_whole = np.trunc(points) == points
+        if name == "trunc":
+            is_whole &= points != 0  # Both sides are rounded to it.
+        if (is_tied := self.beyond_chance(points, is_whole)) is None:
+            return
+        # A quotient may have been rounded up to a whole number, and a cast may have overflowed.
+        edges = np.asarray(whole, DOUBLE)
+        is_tied = is_tied & (edges == points) & np.isfinite(points)
+        senses = _sense_of_rounding(name, edges)
+        for sense in (1, -1):
+            if (among := is_tied & (senses == sense)).any():
+                self.on_edges(value, self._tape.constant(edges), among, sense)
+
+    def beyond_chance(
+        self, points: np.ndarray, is_tied: np.ndarray, widths: Callable[[], ArrayLike] = lambda: 1
+    ) -> np.ndarray | None:
+        """Note a lookup, and return those of its points on an edge that count as ties, if any do.
+
+        `widths` gives those of the cells of a `chance.sample` of the points.
+        """
+        count = np.count_nonzero(is_tied)
+        if not chance.is_possible(points.dtype):
+            return is_tied if count else None
+        account = chance.account(points.size)
+        self._uncredited[account] += points.size
+        if not count:
+            return None
+        with np.errstate(all="ignore"):
+            rate = chance.credit_per_point(np, chance.sample(points), widths())
+        credit = self._credits[account] + float(rate) * self._uncredited.pop(account)
+        if count <= credit:  # This is what `counted` would find, with no further pass.
+            self._credits[account] = credit - int(count)
+            return None
+        is_tied, self._credits[account] = chance.counted(np, points, is_tied, credit)
+        return np.asarray(is_tied)
 
     def rounded_number(self, name: str, whole: float, source: Source, site: int) -> None:
         """Note the same of a tracked number that was whole already."""
@@ -186,11 +224,13 @@ class Decisions:
 
     def on_edges(self, points: Value, edges: Value, among: np.ndarray, sense: int) -> None:
         """Note points that are on an edge, and stay in their cells only on one side of it."""
-        is_coarse = points.type[1].itemsize < DOUBLE.itemsize
-        if is_coarse and np.count_nonzero(among) < CHANCE_TIES * among.size:
-            return
         if (role := self._role(site := self._tape.site)) is not Role.REPORTS:
-            sample = self._sample(points, edges, among)
+            count = max(SAMPLES, 1 << int(np.count_nonzero(among) - 1).bit_length())
+            if SAMPLES < count <= self._room_for_edges:
+                self._room_for_edges -= count
+            else:
+                count = SAMPLES
+            sample = self._sample(points, edges, among, count=count)
             self._tie(Tie(site, role, sense, sample, uses=Uses(is_fixed=True)))
 
     def _numbers(
@@ -292,9 +332,13 @@ class Decisions:
         if tie.uses:
             tie.uses.is_watched = True
 
-    def _sample(self, a: Value, b: Value, among: np.ndarray, is_last: bool = False) -> ArraySample:
-        count = min(among.size, SAMPLES)
-        positions = Value(((count,), np.dtype(np.int64)), np.full(count, -1, np.int64))
+    def _sample(
+        self, a: Value, b: Value, among: np.ndarray, is_last: bool = False, count: int = SAMPLES
+    ) -> ArraySample:
+        count = min(among.size, count)
+        has_room = np.count_nonzero(among) <= count
+        places = np.resize(np.flatnonzero(among), count) if has_room else np.full(count, -1)
+        positions = Value(((count,), np.dtype(np.int64)), places.astype(np.int64))
         operands = a, b, self._tape.constant(np.asarray(among)), positions
         rows = self._tape.emit(Op.of(_sampled, is_last=is_last), operands, ((3, count), DOUBLE))
         return ArraySample(rows, positions)
@@ -352,6 +396,7 @@ def _sampled(
 
     It is the entry where the operands differ most, or if `is_last`, where the first has only just
     passed the second. The operands are NaN for a part that has no entry `among` the tied ones.
+    Positions that are not negative take the place of that choice.
     """
     a, b, among = (jnp.broadcast_to(x, among.shape).ravel() for x in (a, b, among))
     if jnp.iscomplexobj(a) or jnp.iscomplexobj(b):
@@ -364,6 +409,6 @@ def _sampled(
     parts = jnp.pad(merits, (0, padding), constant_values=-1).reshape(-1, width)
     best = parts.argmax(1) + width * jnp.arange(positions.size)
     chosen = jnp.where(positions < 0, best, positions)
-    is_tied = parts.max(1) >= 0
+    is_tied = among.at[chosen].get(mode="clip")
     operands = (jnp.where(is_tied, x.at[chosen].get(mode="clip"), jnp.nan) for x in (a, b))
     return jnp.stack([chosen, *operands])

@@ -127,7 +127,7 @@ class Doubts:
                 recorded += [(np.nan, np.nan)] * count
                 index += [(start + count + n, start + 2 * count + n) for n in range(count)]
                 samples[numbers[operands.positions]] = slice(start, start + count)
-        ties = _tabulated([tie for tie in self._ties for _ in range(_entries(tie.operands))])
+        ties = _tabulated(self._ties)
         start = len(ties.sites)
         loops: list[Series] = []
         searches: list[Series] = []
@@ -255,8 +255,10 @@ def _tabulated(ties: list[Tie]) -> TiedEntries:
         kind = tie.is_tolerance, tie.is_of_two_variables, tie.is_of_a_nan
         return tie.role is Role.ENDS_LOOP, *kind, *of_mask
 
-    columns = np.array(list(map(flags, ties)), bool).reshape(-1, 6).T
-    return TiedEntries([t.site for t in ties], np.array([t.sense for t in ties]), *columns)
+    counts = [_entries(tie.operands) for tie in ties]
+    columns = np.array(list(map(flags, ties)), bool).reshape(-1, 6).repeat(counts, axis=0).T
+    sites = [tie.site for tie, count in zip(ties, counts) for _ in range(count)]
+    return TiedEntries(sites, np.repeat([tie.sense for tie in ties], counts), *columns)
 
 
 def _places(sources: list[Source]) -> dict[Source, tuple[Value, int]]:

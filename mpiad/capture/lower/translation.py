@@ -259,12 +259,9 @@ def _sampled(code: Code, *operands: Variable, is_last: bool) -> Variable:
         chosen = np.where(
             positions < 0, gaps.argmax(1) + width * np.arange(positions.size), positions
         )
-        return np.stack(
-            [
-                chosen,
-                *(np.where(gaps.max(1) >= 0, x.take(chosen, mode="clip"), np.nan) for x in (a, b)),
-            ]
-        )
+        is_tied = among.take(chosen, mode="clip")
+        sampled = (np.where(is_tied, x.take(chosen, mode="clip"), np.nan) for x in (a, b))
+        return np.stack([chosen, *sampled])
 
     return code.emit(rows, operands, (3, operands[3].size), np.dtype(float), work=operands[2].size)
 

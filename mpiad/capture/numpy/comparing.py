@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from mpiad import chance
 from mpiad.capture.decisions.choices import Choices
 from mpiad.capture.decisions.masks import Uses
 from mpiad.capture.session import Call, Handler, Session
@@ -113,7 +114,12 @@ def searching(handler: Handler, name: str) -> Handler:
         if (order := given.get("sorter")) is not None:
             below, above = np.take(order, below), np.take(order, above)
         places = np.where(edges[below] == real, below, above)
-        if (is_tied := np.asarray(edges[places] == real)).any():
+
+        def widths() -> np.ndarray:
+            return np.asarray(edges[chance.sample(above)] - edges[chance.sample(below)], float)
+
+        is_tied = session.decisions.beyond_chance(real, np.asarray(edges[places] == real), widths)
+        if is_tied is not None:
             tape = session.tape
             operands = session.operand(table), tape.constant(places)
             value = tape.emit(Op(tape_ops.gather), operands, (places.shape, edges.dtype))

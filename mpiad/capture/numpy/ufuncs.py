@@ -169,7 +169,7 @@ def _note_rounding(
     if ufunc.nin == 2:
         with np.errstate(all="ignore"):
             real = np.divide(*reals)
-        if not np.any(real == whole):
+        if all(x.data is not None for x in operands):
             return
         value = session.tape.emit(elementwise(JAX[np.divide], real.dtype), operands, type_of(real))
     session.decisions.rounded(real, value, whole, _ROUNDINGS[ufunc])

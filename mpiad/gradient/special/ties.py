@@ -14,6 +14,7 @@ breaks on all sides.
 
 from bisect import bisect_left
 from collections.abc import Callable
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -190,15 +191,23 @@ def _refuse_opposites(group: Group, normals: np.ndarray, sites: list[Site]) -> N
     """
     normals = normals / np.linalg.norm(normals, axis=1, keepdims=True) / _RESOLUTION
     distinct = np.unique(np.round(normals, 2), axis=0, return_index=True)[1][:_MOST_COMPARED]
-    mine = [(normals[row], sites[row]) for row in distinct]
-    everyones = [found for theirs in group.gather(mine) for found in theirs]
+    mine, lines = normals[distinct], [sites[row] for row in distinct]
+    by_rank, their_lines = zip(*group.gather((mine, lines)))
+    everyones = np.concatenate(by_rank)
     with group.together():
-        for offset in (0, 0.5):  # A pair may lie across the edge of a cell.
-            cells = {tuple(np.floor(offset - normal)): (normal, site) for normal, site in everyones}
-            for normal, site in mine:
-                other, other_site = cells.get(tuple(np.floor(offset + normal)), (normal, site))
-                if np.linalg.norm(normal + other) < 0.01:
-                    raise Error(located(_CONTRADICTS.format(other_site), site))
+        for offset in (0, 0.5) if lines else ():  # A pair may lie across the edge of a cell.
+            cells = _cells(offset - everyones)
+            order = np.argsort(cells)
+            others = order.take(np.searchsorted(cells[order], _cells(offset + mine)), mode="clip")
+            is_opposed = np.linalg.norm(mine + everyones[others], axis=1) < 0.01
+            if site := _first(lines, is_opposed):
+                other_site = list(chain(*their_lines))[others[is_opposed.argmax()]]
+                raise Error(located(_CONTRADICTS.format(other_site), site))
+
+
+def _cells(normals: np.ndarray) -> np.ndarray:
+    """Return the number of the cube of side 1 that each row lies in."""
+    return np.asarray(np.floor(normals) @ (4 / _RESOLUTION) ** np.arange(normals.shape[1]))
 
 
 def _by_line(sites: list[Site], votes: np.ndarray, voters: np.ndarray) -> np.ndarray:

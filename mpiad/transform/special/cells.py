@@ -8,10 +8,14 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jax.extend.core import JaxprEqn
 
-from mpiad import compat
-from mpiad.thresholds import CHANCE_TIES
+from mpiad import chance, compat
+from mpiad.compat import Program
+from mpiad.transform.analysis.dataflow import equations
+from mpiad.transform.rewriting import State
 
 
 def finds_a_cell(eqn: JaxprEqn) -> bool:
@@ -27,25 +31,50 @@ def finds_a_cell(eqn: JaxprEqn) -> bool:
     return is_rounded and jnp.issubdtype(first.dtype, jnp.floating)
 
 
+def empty_accounts(program: Program) -> State:
+    """Return the credit for chance ties that the program's lookups start with."""
+    accounts = [n for n in map(_account, filter(finds_a_cell, equations(program))) if n is not None]
+    # None is an empty pytree, so a loop carries nothing for it.
+    return tuple(
+        np.float32(0) if n in accounts else None for n in range(max(accounts, default=-1) + 1)
+    )
+
+
 def edges(
-    eqn: JaxprEqn, operands: Sequence[jax.Array], cell: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """Return a margin that moves with each point's distance to an edge, and which are on one."""
+    eqn: JaxprEqn, operands: Sequence[jax.Array], cell: jax.Array, credits: State
+) -> tuple[jax.Array, jax.Array, State]:
+    """Return a margin that moves with each point's distance to an edge, and which are tied.
+
+    The last result is the credit that is left.
+    """
     name = _name(eqn)
+    points, widths = jnp.asarray(operands[name == "searchsorted"]), jnp.ones(cell.shape, np.float32)
     if name == "searchsorted":
-        table, points = map(jnp.asarray, operands)
-        below, above = (points - table.at[n].get(mode="clip") for n in (abs(cell - 1), cell))
-        margin = jnp.where(below == 0, below, above)
+        table = jnp.asarray(operands[0])
+        below, above = (table.at[n].get(mode="clip") for n in (jnp.maximum(cell - 1, 0), cell))
+        margin, widths = points - jnp.where(points == below, below, above), above - below
     elif name == "floor_divide":
-        margin = operands[0] - cell * operands[1]
+        margin = points - cell * operands[1]
+        points = points / operands[1]
     else:
-        margin = operands[0] - cell.astype(jnp.result_type(operands[0]))
+        margin = points - cell.astype(points.dtype)
     is_tied = margin == 0
     if name == "convert_element_type":
         is_tied &= cell != 0  # It rounds towards zero, so that is no edge.
-    if margin.dtype.itemsize < 8:
-        is_tied &= jnp.sum(is_tied) >= CHANCE_TIES * is_tied.size
-    return margin, is_tied
+    if (account := _account(eqn)) is not None:
+        points, widths = lax.stop_gradient((points, widths.astype(np.float32)))
+        rate = chance.credit_per_point(jnp, chance.sample(points), chance.sample(widths))
+        is_tied, left = chance.counted(jnp, points, is_tied, credits[account] + rate * points.size)
+        credits = (*credits[:account], left, *credits[account + 1 :])
+    return margin, is_tied, credits
+
+
+def _account(eqn: JaxprEqn) -> int | None:
+    """Return the account that pays for a lookup's chance ties, if it can have any."""
+    points = compat.shape_of(eqn.invars[_name(eqn) == "searchsorted"].aval)
+    count = compat.shape_of(eqn.outvars[0].aval).size
+    is_rounded = jnp.issubdtype(points.dtype, jnp.floating) and chance.is_possible(points.dtype)
+    return chance.account(count) if is_rounded and count else None
 
 
 def _name(eqn: JaxprEqn) -> str:

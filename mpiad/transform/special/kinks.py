@@ -127,6 +127,10 @@ class _Watched(_Sided):
         is_special = _is_extreme_of_ranks(eqn) or cells.finds_a_cell(eqn) or _bends(eqn)
         return super().treats(eqn) or bool(is_special)
 
+    def rewritten(self, program: Program) -> Program:
+        self.state = cells.empty_accounts(program)
+        return super().rewritten(program)
+
     def equation(self, eqn: JaxprEqn, operands: list[jax.Array]) -> list[jax.Array]:
         if _is_extreme_of_ranks(eqn):
             collective = eqn.params["collective"]._replace(watch=_watched_at_zeros)
@@ -175,7 +179,7 @@ class _Watched(_Sided):
         (cell,) = compat.bind(eqn, operands)
         choices = self._choices_of(operands)
         if not choices or operands[1:]:  # What has been rounded before is on no new edge.
-            margin, is_tied = cells.edges(eqn, operands, cell)
+            margin, is_tied, self.state = cells.edges(eqn, operands, cell, self.state)
             moving = _weighted(jnp.where(is_tied, margin, 0).ravel(), 0)
             choices.append((jnp.sum(moving), jnp.any(is_tied)))
         self._indices[id(cell)] = cell, _joined(choices)
