@@ -2,7 +2,8 @@
 
 import sys
 import weakref
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -25,7 +26,7 @@ class Identities(dict[int, tuple[object, T]]):
     def note(self, thing: object, note: T) -> None:
         key = id(thing)
         try:
-            self[key] = weakref.ref(thing, lambda _: self.pop(key, None)), note
+            self[key] = weakref.ref(thing, partial(_forget, weakref.ref(self), key)), note
         except TypeError:
             self[key] = thing, note
             self._bytes += sys.getsizeof(thing) + _BYTES_AN_ENTRY
@@ -46,3 +47,9 @@ class Identities(dict[int, tuple[object, T]]):
             else:
                 self._bytes += sys.getsizeof(entry[0]) + _BYTES_AN_ENTRY
         self._most_bytes = 2 * self._bytes + _SPARE_BYTES
+
+
+def _forget(table: "weakref.ref[Identities[Any]]", key: int, _: object) -> None:
+    """Drop a dead object's entry. Holding the table would put a whole tape in a reference cycle."""
+    if (entries := table()) is not None:
+        entries.pop(key, None)
