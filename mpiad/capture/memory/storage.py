@@ -248,7 +248,7 @@ def stored(session: Session, things: Sequence[object]) -> list[Value]:
     Text, bytes and streams have their own record of what they hold.
     """
     source = next((thing for thing in things if not callable(thing)), None)
-    package = type(source).__module__.partition(".")[0]
+    package = str(type(source).__module__).partition(".")[0]
     is_a_store = package != "numpy" and package not in sys.stdlib_module_names
     is_unknown = not files(things) and (is_a_store or _has_a_folder(things))
     return list(session.escaped.values()) if is_unknown else in_files(session, things)

@@ -197,7 +197,7 @@ def _spare(thing: Any) -> object:
     if jitclasses.names_in(thing):
         fields = {name: _spare(x) for name, x in jitclasses.fields(thing).items()}
         return stand_in(jitclasses.type_of(thing), **fields)
-    if type(thing).__module__.startswith("numba.typed"):
+    if str(type(thing).__module__).startswith("numba.typed"):
         return dict(thing) if hasattr(thing, "keys") else list(thing)
     if isinstance(thing, np.random.Generator):
         return copy.deepcopy(thing)

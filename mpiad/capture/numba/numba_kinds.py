@@ -14,7 +14,7 @@ from mpiad.compat import numba as compat_numba
 
 def is_kernel(function: object) -> bool:
     """Whether this is what `njit`, `vectorize` or `guvectorize` makes for one thread."""
-    return type(function).__module__.startswith("numba.") and (
+    return str(type(function).__module__).startswith("numba.") and (
         "py_func" in getattr(function, "__dict__", ())
         or type(function).__name__ in ("DUFunc", "GUFunc")
     )

@@ -172,7 +172,7 @@ def _is_of_blas(function: object) -> bool:
 
 def is_plain(kind: type) -> bool:
     """Whether what `pickle` would take of its objects is all that they hold."""
-    return kind.__module__.partition(".")[0].lstrip("_") in _PLAIN | _ALSO_COMPARED
+    return str(kind.__module__).partition(".")[0].lstrip("_") in _PLAIN | _ALSO_COMPARED
 
 
 def is_stateless(kind: type) -> bool:
@@ -211,7 +211,7 @@ def wraps_a_function(thing: object) -> bool:
 
 def is_an_open_store(thing: Any) -> bool:
     """Whether this is a part of an HDF5 file that may be written to."""
-    is_in_a_file = type(thing).__module__.startswith("h5py.") and hasattr(type(thing), "file")
+    is_in_a_file = str(type(thing).__module__).startswith("h5py.") and hasattr(type(thing), "file")
     return is_in_a_file and bool(thing) and thing.file.mode != "r"
 
 
@@ -227,7 +227,7 @@ def is_an_outlet(thing: object) -> bool:
     """Whether a program only writes to the thing, as to a log, a figure or a lock."""
     if isinstance(thing, io.IOBase):
         return thing is sys.stdout or thing is sys.stderr or thing.closed or not thing.readable()
-    module = type(thing).__module__
+    module = str(type(thing).__module__)  # `np.ctypeslib` makes classes that have none.
     if module.startswith("matplotlib.") and any(x.__name__ in _DRAWN for x in type(thing).__mro__):
         return True
     return isinstance(thing, (logging.Logger, logging.LoggerAdapter, *_LOCKS)) or module == "_csv"

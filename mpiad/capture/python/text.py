@@ -315,7 +315,7 @@ def _is_raw(thing: object) -> bool:
 
 
 def _received(session: Session, result: Any) -> None:
-    if is_opaque(result) and type(result).__module__.startswith("mpi4py"):
+    if is_opaque(result) and str(type(result).__module__).startswith("mpi4py"):
         return
     is_a_sequence = type(result) in (list, tuple)
     if is_a_sequence and all(type(x) is ndarray and x.dtype.kind in "fc" for x in result):

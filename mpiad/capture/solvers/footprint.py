@@ -237,7 +237,9 @@ class Footprint:
         # A library's base class reads attributes and calls methods by names that no code here
         # mentions.
         bases = [base for base in kind.__mro__[:-1] if not self._is_users_class(base)]
-        if any(base.__module__.partition(".")[0] not in sys.stdlib_module_names for base in bases):
+        if any(
+            str(base.__module__).partition(".")[0] not in sys.stdlib_module_names for base in bases
+        ):
             if isinstance(thing, MPI.Comm):
                 self.objects[id(thing)] = thing
             self._mention({*namespace, *(name for base in bases for name in vars(base))})

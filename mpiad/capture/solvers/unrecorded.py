@@ -306,7 +306,7 @@ class Unrecorded:
 
 def _can_hold_data(thing: object) -> bool:
     return is_inexact(thing) or not (
-        isinstance(thing, ndarray) or type(thing).__module__.startswith(("mpi4py", "builtins"))
+        isinstance(thing, ndarray) or str(type(thing).__module__).startswith(("mpi4py", "builtins"))
     )
 
 
