@@ -1,7 +1,11 @@
 """Recordings whose own run serves as the forward sweep."""
 
 import ctypes
+import gc
+import sys
 import tracemalloc
+import types
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,9 +14,12 @@ from mpi4py import MPI
 from support import comm, left, random, rank, right, score, weighted
 
 import mpiad
+from mpiad.capture.dispatch import registry
+from mpiad.capture.instrument import heap
 from mpiad.execute import chain, unwound
 from mpiad.gradient.replay.cache import Traces
 from mpiad.runtime import native
+from mpiad.trace.tape import Tape
 
 pytestmark = [pytest.mark.tiers, pytest.mark.ranks(3)]
 
@@ -310,6 +317,74 @@ def test_results_that_are_not_shared_are_still_an_error(at_once):
     gradient(random(4), False)
     with pytest.raises(mpiad.Error, match="a number of its own"):
         gradient(random(4), True)
+
+
+LIBRARY = """
+def zap(is_on):
+    work[: int(is_on)] = 0
+
+class Thing:
+    __getitem__ = __add__ = lambda self, is_on: zap(is_on)
+
+def steps():
+    while True:
+        zap((yield))
+"""
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda library, is_on: library.zap(is_on),
+        lambda library, is_on: ctypes.memset(library.address, 0, 8 * is_on),
+        lambda library, is_on: library.thing[is_on],
+        lambda library, is_on: library.generator.send(is_on),
+        lambda library, is_on: library.thing + is_on,
+    ],
+)
+def test_a_write_by_foreign_code_in_a_later_call_is_noticed(write, at_once, monkeypatch):
+    library, work = types.ModuleType("library"), np.zeros(5)
+    library.__file__ = str(Path(np.__file__).parents[1] / "library.py")
+    monkeypatch.setitem(sys.modules, "library", library)
+    exec(compile(LIBRARY, library.__file__, "exec"), vars(library))
+    library.work, library.thing, library.generator = work, library.Thing(), library.steps()
+    library.address = work.ctypes.data
+    next(library.generator)
+    monkeypatch.setattr(registry, "RULES", {})
+    mpiad.register(ctypes.memset, reads_only=True)
+
+    def fn(x, is_on):
+        work[:] = x * x
+        write(library, is_on)
+        return score(work)
+
+    gradient = mpiad.grad(fn)
+    for x in (random(5), random(5, seed=1)):
+        assert_slope(lambda x: fn(x, False), x, gradient(x, False))
+    with pytest.raises(mpiad.Error, match="behind the recorder's back"):
+        gradient(random(5), rank == 1)
+
+
+def test_an_array_of_ctypes_that_has_no_module():
+    numbers = (ctypes.c_double * 3)(1, 2, 3)
+    array = np.ctypeslib.as_array(ctypes.cast(numbers, ctypes.POINTER(ctypes.c_double)), (3,))
+    numbers = np.ctypeslib.as_ctypes(array)
+    gradient = mpiad.grad(lambda x: comm.allreduce(np.sum(x * numbers[1])))
+    np.testing.assert_allclose(gradient(random(3)), 2)
+
+
+def test_the_tape_of_a_function_that_prints_needs_no_collector(at_once, tmp_path):
+    def fn(u):
+        print(f"{u.sum():.3f}", file=log)
+        return score(np.sin(u))
+
+    gradient = mpiad.grad(fn)
+    with open(tmp_path / f"log{rank}", "w") as log:
+        gradient(random(4))
+        gc.collect()
+        before = heap.instances(Tape)[0]
+        gradient(random(4))
+        assert heap.instances(Tape)[0] == before
 
 
 def test_a_new_line_is_audited(at_once):

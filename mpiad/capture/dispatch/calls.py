@@ -15,9 +15,17 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from mpiad.capture.dispatch import following, handlers, interruptions, operators, registry, unknown
+from mpiad.capture.dispatch import (
+    following,
+    foreign,
+    handlers,
+    interruptions,
+    operators,
+    registry,
+    unknown,
+)
 from mpiad.capture.dispatch.numbers import FAILURES
-from mpiad.capture.dispatch.packages import package_of
+from mpiad.capture.dispatch.packages import keeps_nothing, package_of
 from mpiad.capture.instrument import sources
 from mpiad.capture.jax import arrays as jax_arrays
 from mpiad.capture.jax.libraries import is_array as is_a_jax_array
@@ -119,6 +127,9 @@ def intercept(session: Session, swap: sources.CodePatcher, target: Any, site: Si
     run = _runner(function, handler)
     intercepted = functools.partial(run, session, swap, site, function, handler, *bound)
     is_unknown = handler is unknown.call_unknown
+    may_be_foreign = session.shadow.residuals and (is_unknown or registry.is_registered(function))
+    if may_be_foreign and not keeps_nothing(package_of(function)):
+        intercepted = functools.partial(foreign.watched, session, intercepted)
     if is_unknown and threads.are_any(session) and _may_synchronise(function, site):
         return threads.synchronising(session, intercepted, bound, site)
     return intercepted

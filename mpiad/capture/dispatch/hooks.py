@@ -27,6 +27,7 @@ from numpy import ndarray
 
 from mpiad.capture.dispatch import (
     calls,
+    foreign,
     indexing,
     interruptions,
     iteration,
@@ -497,6 +498,8 @@ def _perform(
     if _session is None:
         return real(*args)
     _session.tape.site = site
+    if _session.shadow.residuals and foreign.is_foreign(args[0]):
+        return foreign.watched(_session, handler, _session, Call(real, args, {}, site))
     return handler(_session, Call(real, args, {}, site))
 
 

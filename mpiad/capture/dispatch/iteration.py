@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mpiad.capture.dispatch import following, interruptions, unknown
+from mpiad.capture.dispatch import following, foreign, interruptions, unknown
 from mpiad.capture.dispatch.losing import follow
 from mpiad.capture.dispatch.packages import package_of
 from mpiad.capture.instrument import sources
@@ -35,6 +35,7 @@ def elements(session: Session, iterable: Any, site: Site) -> Any:
     """Something that iterates as `iterable` does, with the shadow of each element."""
     if type(iterable) in _COMMON:
         return iterable
+    foreign.meets(session, iterable)
     method = getattr(type(iterable), "__iter__", None)
     if isinstance(iterable, dict | set | frozenset | MappingView):
         doubted = keys.merged(session, iterable, site)
@@ -65,7 +66,7 @@ def elements(session: Session, iterable: Any, site: Site) -> Any:
         return jax_nodes.record(session, Call(list, (iterable,), {}, site))
     elif sources.is_unseen_generator(iterable):
         call = Call(next, (iterable, _END), {}, site)
-        return _until_the_end(lambda: unknown.resume(session, call))
+        return _until_the_end(lambda: foreign.watched(session, unknown.resume, session, call))
     elif sources.is_instrumented(method) and not hasattr(iterable, "__next__"):
         return elements(session, iter(iterable), site)
     elif following.is_followed(method) and id(iterable) not in session.shadow.tainted:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy import ndarray
 
 from mpiad import compat
-from mpiad.capture.dispatch import following, iteration
+from mpiad.capture.dispatch import following, foreign, iteration
 from mpiad.capture.dispatch.losing import follow
 from mpiad.capture.instrument import sources
 from mpiad.capture.jax import arrays as jax_arrays
@@ -63,6 +63,7 @@ def binary(session: Session, name: str, a: object, b: object, site: Site) -> Any
     real = getattr(operator, name)
     are_numeric = type(a) in NUMERIC and type(b) in NUMERIC
     if not are_numeric:
+        foreign.meets(session, a, b)
         reflected = _reflected(name)
         if is_users(a, name):
             return real(a, b)
@@ -189,6 +190,7 @@ def unary(session: Session, name: str, a: object, site: Site) -> object:
         result = ufuncs.direct(session, UNARY[name], real, site, a)
         if result is not None:
             return result
+    foreign.meets(session, a)
     if (type(a) not in NUMERIC and is_users(a, name)) or not session.touches(a):
         return real(a)
     session.tape.site = site

@@ -1,5 +1,7 @@
 """Which package a function comes from, and what mpiad assumes of packages that have no rules."""
 
+import sys
+
 import numpy as np
 
 from mpiad.capture.memory.keepers import has_compiled_code
@@ -70,6 +72,12 @@ def is_table(thing: object) -> bool:
     """Whether this is an object of pandas or xarray that NumPy takes for an array."""
     kind = type(thing)
     return kind is not np.ndarray and hasattr(kind, "__array__") and package_of(kind) in TABLES
+
+
+def keeps_nothing(package: str) -> bool:
+    """Whether a package is known to write to no array that it has not just been given."""
+    is_standard = package in sys.stdlib_module_names and package not in ("ctypes", "_ctypes")
+    return is_standard or package in _KNOWN
 
 
 def is_a_keeper(package: str) -> bool:

@@ -49,11 +49,11 @@ def unwound(
 ) -> Chain | None:
     """The chain that unwinds a tape, or None if the tape has to be cut into blocks.
 
-    That is so if a node cannot run by itself, if no audit has seen one of its lines, if a message
-    has raced with a write, or if it needs more than the budget. The residuals must have the seeds
+    That is so if a node cannot run by itself, if no audit has seen one of its lines, if a write
+    may have gone unseen, or if it needs more than the budget. The residuals must have the seeds
     and the outputs.
     """
-    if residuals.has_raced:
+    if residuals.is_in_doubt:
         return None
     try:
         walk = _Walk(nodes, outputs, residuals.saved, lesson)

@@ -56,7 +56,9 @@ class Residuals:
         self.saved: dict[Hashable, np.ndarray] = {}
         self.room = budget
         self.makers, self.readers = lesson.makers, lesson.readers
-        self.has_raced = False  # Whether the data of an open send has changed.
+        # Whether a write may have gone unseen, as to an open send. Only a sweep would show that.
+        self.is_in_doubt = False
+        self.compared_bytes = 0  # In looking for the writes of foreign code.
         self._entries = tape.entries
 
     def offer(self, value: Value, real: object) -> None:
@@ -87,6 +89,6 @@ class Residuals:
         sent = np.array(read())
 
         def compare() -> None:
-            self.has_raced |= not have_same_bytes(sent, read())
+            self.is_in_doubt |= not have_same_bytes(sent, read())
 
         return compare

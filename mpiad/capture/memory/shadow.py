@@ -155,7 +155,7 @@ class Shadow:
         if self.windows and (buffer := self.windows.buffer(array)):
             return buffer
         start, end = bounds(owner)
-        lent = self._all() if is_alias(lender) else self._lent.get(lender_id(lender), ())
+        lent = self.buffers() if is_alias(lender) else self._lent.get(lender_id(lender), ())
         return _first_overlapping(lent, start, end)
 
     def knows(self, thing: object) -> bool:
@@ -204,7 +204,7 @@ class Shadow:
         end = start + max(1, nbytes)
         if self.windows and (cause := self.windows.cause(start, end)):
             return cause
-        buffer = _first_overlapping(self._all(), start, end)
+        buffer = _first_overlapping(self.buffers(), start, end)
         return buffer.value if buffer else None
 
     def lends(self, thing: object) -> bool:
@@ -284,11 +284,12 @@ class Shadow:
         """The values of all tracked arrays and numbers."""
         self.tape.settle()
         return [
-            *(buffer.value for buffer in self._all()),
+            *(buffer.value for buffer in self.buffers()),
             *(self.number(entry[0]) for entry in self.scalars.values()),
         ]
 
-    def _all(self) -> list[Buffer]:
+    def buffers(self) -> list[Buffer]:
+        """The buffers of all tracked arrays."""
         for key in [key for key, buffer in list(self._buffers.items()) if buffer() is None]:
             self._buffers.pop(key, None)
         return [

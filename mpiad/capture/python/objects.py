@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from mpiad.capture.dispatch import indexing, iteration, properties, unknown
+from mpiad.capture.dispatch import foreign, indexing, iteration, properties, unknown
 from mpiad.capture.dispatch.handler_tools import with_parameters
 from mpiad.capture.dispatch.losing import follow
 from mpiad.capture.instrument import sources
@@ -94,6 +94,7 @@ def _deepcopy(session: Session, call: Call) -> object:
 
 
 def _next(session: Session, call: Call) -> object:
+    foreign.meets(session, *call.args[:1])
     if not call.args:
         return call.run()
     iterator = call.args[0]

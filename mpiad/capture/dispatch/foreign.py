@@ -1,0 +1,76 @@
+"""Watching *foreign* code, which may write to an array that it is not given.
+
+It may have kept the array, or its address, from before the function began. A sweep of the recording
+shows such a write, since it then misses the function's own result. But an unwound recording has no
+sweep. So while one is made, all tracked arrays are compared around each piece of foreign code, and
+a change has the tape cut into blocks after all.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from types import GeneratorType
+from typing import ParamSpec, TypeVar
+
+from mpiad.capture.dispatch.packages import keeps_nothing, package_of
+from mpiad.capture.memory.keepers import has_compiled_code
+from mpiad.capture.session import Session
+from mpiad.scripts import is_library
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+# Comparing so many bytes for each entry of the tape costs about what unwinding saves.
+_BYTES_AN_ENTRY, _SPARE_BYTES = 1 << 17, 1 << 26
+
+
+def is_foreign(thing: object) -> bool:
+    """Whether an object's methods may be foreign code."""
+    kind: type = type(thing)
+    if type(thing) is GeneratorType and (frame := thing.gi_frame):
+        return _is_foreign_package(str(frame.f_globals.get("__name__")).partition(".")[0])
+    return _is_foreign_class(kind)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_foreign_class(kind: type) -> bool:
+    return any(map(_is_foreign_package, map(package_of, kind.__mro__)))
+
+
+def _is_foreign_package(package: str) -> bool:
+    if keeps_nothing(package):
+        return False
+    path = getattr(sys.modules.get(package), "__file__", None)
+    is_users = package == "__main__" or (path and not is_library(path))
+    return not is_users or has_compiled_code(package)
+
+
+def meets(session: Session, *things: object) -> None:
+    """Note objects whose methods will run where no hook can watch them."""
+    if (residuals := session.shadow.residuals) and any(map(is_foreign, things)):
+        residuals.is_in_doubt = True
+
+
+def watched(session: Session, run: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Call `run`, which leads to foreign code, and look for writes that the shadow has missed."""
+    shadow, residuals = session.shadow, session.shadow.residuals
+    if not residuals or residuals.is_in_doubt:
+        return run(*args, **kwargs)
+    session.tape.settle()
+    before = [
+        (buffer, buffer.value, owner, owner.tobytes("A"))
+        for buffer in shadow.buffers()
+        if not buffer.transits  # The memory of an open receive changes by itself.
+        if (owner := buffer()) is not None
+    ]
+    residuals.compared_bytes += sum([len(content) for *_, content in before])
+    if residuals.compared_bytes > _SPARE_BYTES + _BYTES_AN_ENTRY * len(session.tape.entries):
+        residuals.is_in_doubt = True
+    try:
+        return run(*args, **kwargs)
+    finally:
+        session.tape.settle()
+        residuals.is_in_doubt |= any(
+            buffer.value is value and owner.tobytes("A") != content
+            for buffer, value, owner, content in before
+        )
