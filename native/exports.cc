@@ -66,6 +66,14 @@ struct Packed {
   mpiad::Call Wait() const { return {site, Int(comm), Int(datatype), Int(tape), request < 0}; }
 };
 
+// An `Arrival`, with the places of its arrays' addresses.
+struct PackedArrival {
+  void* const* data;
+  std::size_t bytes;
+  void* const* operand;  // Null for a receive.
+  std::size_t operand_bytes, is_digest, width;
+};
+
 // In memory, the counts that it sends and then those that it receives follow.
 struct PackedCollective {
   std::int64_t kind, op, root, sends, receives;
@@ -103,12 +111,33 @@ MPIAD_EXPORT int mpiad_set_adjoint_comm(int tape, int comm, int adjoint) {
   return Guarded(&Runtime::SetAdjointComm, tape, comm, adjoint);
 }
 
-// `spans` has the address and the bytes of each arrival.
-MPIAD_EXPORT int mpiad_mute_tape(int tape, const mpiad::Span* spans, int count) {
+MPIAD_EXPORT int mpiad_mute_tape(int tape, const PackedArrival* rows, int count, int has_shares) {
   return Caught([&] {
-    Runtime::Get().MuteTape(tape, {spans, spans + count});
+    mpiad::Arrivals arrivals;
+    if (has_shares) arrivals.shares.emplace();
+    for (const PackedArrival* row = rows; row != rows + count; ++row) {
+      const mpiad::Span operand{row->operand ? *row->operand : nullptr, row->operand_bytes};
+      (row->operand ? arrivals.shares.value() : arrivals.receives)
+          .push_back({{*row->data, row->bytes}, operand, row->is_digest != 0, row->width});
+    }
+    Runtime::Get().MuteTape(tape, std::move(arrivals));
     return 0;
   });
+}
+
+MPIAD_EXPORT int mpiad_unmute_tape(int tape) { return Guarded(&Runtime::UnmuteTape, tape); }
+
+MPIAD_EXPORT int mpiad_leverage(int tape, double* leverage) {
+  return Caught([&] {
+    *leverage = Runtime::Get().Leverage(tape);
+    return 0;
+  });
+}
+
+// The first two are the places of two arrays' addresses.
+MPIAD_EXPORT int mpiad_digest(void* const* data, std::uint64_t* const* digest, std::size_t bytes) {
+  **digest = mpiad::FullDigest({*data, bytes});
+  return 0;
 }
 
 // `rows` has five integers for each message: its communicator, role, peer, tag and bytes.

@@ -62,7 +62,7 @@ Runtime::Request Runtime::Prepare(const Call& call, Role role, Envelope envelope
   CheckEnvelope(envelope, role, request.comm);
   Count(envelope.bytes, datatypes_.at(call.datatype));
   request.envelope = envelope;
-  request.is_muted = call.tape && !call.adjoint && FindTape(call.tape).is_muted();
+  request.is_muted = call.tape && !call.adjoint && FindTape(call.tape).Mutes(role);
   if (!request.is_muted && envelope.bytes >= kSmallestLoan && envelope.bytes <= lent.bytes) {
     request.lent = static_cast<char*>(lent.data);
   } else {
@@ -85,6 +85,7 @@ void Runtime::Launch(Request& request) {
   request.group = on.group;
   request.ranks = static_cast<std::uint64_t>(on.size);
   char* const data = request.data();
+  if (!request.adjoint && request.role != Role::kReceive) forward_sends_ = Next(forward_sends_);
   if (request.role == Role::kCollective) {
     if (request.collective->in_turns) return Offer(request);
     Departures::Get().Enter(request.group);
@@ -93,7 +94,6 @@ void Runtime::Launch(Request& request) {
       request.checking = mpi_->SumChecksums(*request.collective, comm);
     request.handle = mpi_->Start(*request.collective, request.operand, data, type, comm);
   } else if (request.role == Role::kSend) {
-    if (!request.adjoint) forward_sends_ = Next(forward_sends_);
     request.handle =
         mpi_->Isend(data, bytes, type, peer, tag, comm, request.mode == SendMode::kSynchronous);
   } else {
@@ -229,9 +229,17 @@ RequestId Runtime::Icollective(Memory& memory, const Call& call, Collective coll
     } else if (!lent) {
       memory.Read(request.operand, data);
     }
+    const Span result{request.data(), bytes};
+    const Span operand{collective.kind == CollectiveKind::kBcast ? result.data : request.operand,
+                       data.bytes};
+    const bool is_muted = call.tape && !call.adjoint && FindTape(call.tape).Mutes(request.role);
+    request.is_muted = is_muted;
+    if (reverses) FindTape(call.tape).Weigh(reverses, operand);
     collective.op = operators_.at(static_cast<std::size_t>(op));
     request.collective = std::make_unique<Collective>(std::move(collective));
-    return Post(call, std::move(request), reverses);
+    const RequestId id = Post(call, std::move(request), reverses);
+    if (is_muted) FindTape(call.tape).Share(id, operand, result);
+    return id;
   });
 }
 

@@ -113,9 +113,19 @@ void Runtime::SetAdjointComm(int tape, int comm, int adjoint) {
   FindTape(tape).SetAdjointComm(comm, adjoint);
 }
 
-void Runtime::MuteTape(int tape, std::deque<Span> arrivals) {
+void Runtime::MuteTape(int tape, Arrivals arrivals) {
   Lock lock(mutex_);
   FindTape(tape).Mute(std::move(arrivals));
+}
+
+bool Runtime::UnmuteTape(int tape) {
+  Lock lock(mutex_);
+  return FindTape(tape).Unmute();
+}
+
+double Runtime::Leverage(int tape) {
+  Lock lock(mutex_);
+  return FindTape(tape).leverage();
 }
 
 RequestId Runtime::NoteMessage(int tape, int comm, Role role, Envelope envelope) {

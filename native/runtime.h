@@ -53,10 +53,12 @@ class Runtime {
 
   int OpenTape(double budget);
   void SetAdjointComm(int tape, int comm, int adjoint);
-  void MuteTape(int tape, std::deque<Span> arrivals);
+  void MuteTape(int tape, Arrivals arrivals);
+  bool UnmuteTape(int tape);
+  double Leverage(int tape);
   // Puts a message on the tape that the program itself has completed, and returns its request.
   RequestId NoteMessage(int tape, int comm, Role role, Envelope envelope);
-  // How many sends of forward sweeps have reached MPI, until that wraps around.
+  // How many sends and collectives of forward sweeps have reached MPI, until that wraps around.
   int ForwardSends();
   // Ends a sweep in either direction: waits for the sends that are still under way.
   // Tape zero has the untaped sends.
@@ -123,14 +125,14 @@ class Runtime {
     int datatype = 0;
     int tape = 0;
     Envelope envelope;
-    Staging buffer;        // For a collective, its result and then its operand.
-    char* lent = nullptr;  // In the place of the buffer.
+    Staging buffer;           // For a collective, its result and then its operand.
+    char* lent = nullptr;     // In the place of the buffer.
     char* operand = nullptr;  // A collective's.
     Handle handle = 0;
     bool in_flight = false;
     std::optional<Handle> checking;  // The sum of a collective's checksums, until it has arrived.
     bool is_held = false;            // An adjoint that waits for its turn on the channel.
-    bool is_muted = false;           // A forward send or receive on a muted tape.
+    bool is_muted = false;           // It reads an arrival of its tape, or sends nothing.
     int turn = 0;                    // For a gather in turns, the rank whose block comes next.
 
     char* data() const { return lent ? lent : buffer.data.get(); }

@@ -1,8 +1,11 @@
 #include "tape.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <iterator>
+#include <limits>
+#include <numeric>
 #include <sstream>
 #include <utility>
 
@@ -10,6 +13,9 @@ namespace mpiad {
 namespace {
 
 constexpr std::size_t kSamples = 61;
+constexpr std::size_t kLanes = 4;
+// The term of a sum over the ranks is often a long sum itself, and may differ by so many roundings.
+constexpr int kRoundings = 1000;
 // Beyond this the backward sweep would seem to hang.
 // With ten checkpoints no loop is long enough to get there.
 constexpr int kMostRepetitions = 64;
@@ -22,6 +28,53 @@ struct Footer {
 
 std::uint64_t Mix(std::uint64_t state, std::uint64_t value) {
   return (state ^ value) * 0x100000001b3 + 1;
+}
+
+std::uint64_t Stir(std::uint64_t state, std::uint64_t word) {
+  state = (state ^ word) * 0x9e3779b97f4a7c15 + 1;
+  return state ^ (state >> 32);  // A product alone would let two changes of sign cancel.
+}
+
+// Whether equally long arrays differ by no more than rounding.
+template <class Real>
+bool AreClose(Span first, Span second) {
+  for (std::size_t at = 0; at < first.bytes; at += sizeof(Real)) {
+    Real a, b;
+    std::memcpy(&a, first.From(at).data, sizeof a);
+    std::memcpy(&b, second.From(at).data, sizeof b);
+    const Real noise = kRoundings * std::numeric_limits<Real>::epsilon() * std::abs(a);
+    const bool is_close = std::isfinite(a) && std::abs(a - b) <= noise;
+    if (!is_close && std::memcmp(&a, &b, sizeof a) != 0) return false;
+  }
+  return true;
+}
+
+template <class Real>
+double SizeOfProducts(Span first, Span second) {
+  const Real *const a = static_cast<Real*>(first.data), *const b = static_cast<Real*>(second.data);
+  double total = 0;
+  for (std::size_t n = 0; n < std::min(first.bytes, second.bytes) / sizeof(Real); ++n)
+    total += std::abs(static_cast<double>(a[n]) * static_cast<double>(b[n]));
+  return total;
+}
+
+bool HasOperand(const Arrival& share, Span operand) {
+  if (share.is_digest)
+    return *static_cast<std::uint64_t*>(share.operand.data) == FullDigest(operand);
+  if (share.operand.bytes != operand.bytes) return false;
+  return (share.width == sizeof(float) ? AreClose<float> : AreClose<double>)(share.operand,
+                                                                             operand);
+}
+
+// Takes the first arrival if it fits the buffer, and returns whether it does. If not, gives zeros.
+bool Fill(Span buffer, std::deque<Arrival>& arrivals) {
+  if (arrivals.empty() || arrivals.front().data.bytes != buffer.bytes) {
+    if (buffer.bytes) std::memset(buffer.data, 0, buffer.bytes);
+    return false;
+  }
+  HostMemory().Read(buffer.data, arrivals.front().data);
+  arrivals.pop_front();
+  return true;
 }
 
 }  // namespace
@@ -38,29 +91,44 @@ std::uint64_t Digest(Memory& memory, Span data) {
 }
 
 std::uint64_t FullDigest(Span data) {
-  std::uint64_t digest = data.bytes;
-  for (std::size_t at = 0; at < data.bytes; at += sizeof digest) {
-    std::uint64_t word = 0;
+  // Several lanes, so that each product need not wait for the last.
+  std::uint64_t lanes[kLanes] = {};
+  for (std::size_t at = 0; at < data.bytes; at += sizeof lanes) {
+    std::uint64_t words[kLanes] = {};
     const char* const from = static_cast<const char*>(data.data) + at;
-    if (data.bytes - at >= sizeof word) {
-      std::memcpy(&word, from, sizeof word);
+    if (data.bytes - at >= sizeof words) {
+      std::memcpy(words, from, sizeof words);
     } else {
-      std::memcpy(&word, from, data.bytes - at);
+      std::memcpy(words, from, data.bytes - at);
     }
-    digest = (digest ^ word) * 0x9e3779b97f4a7c15;
-    digest ^= digest >> 32;  // A product alone would let two changes of sign cancel.
+    for (std::size_t n = 0; n < kLanes; ++n) lanes[n] = Stir(lanes[n], words[n]);
   }
-  return digest;
+  return std::accumulate(lanes, lanes + kLanes, std::uint64_t{data.bytes}, Stir);
 }
 
-void Tape::Deliver(Span buffer) {
-  std::deque<Span>& arrivals = arrivals_.value();
-  if (arrivals.empty() || arrivals.front().bytes != buffer.bytes) {
-    std::memset(buffer.data, 0, buffer.bytes);  // The census shows that this was not sent.
-    return;
-  }
-  HostMemory().Read(buffer.data, arrivals.front());
-  arrivals.pop_front();
+bool Tape::Unmute() {
+  const bool has_spare_shares = Mutes(Role::kCollective) && !arrivals_->shares->empty();
+  arrivals_.reset();
+  return !std::exchange(has_other_operands_, false) && !has_spare_shares;
+}
+
+// If nothing fits, the census shows that these zeros were not sent.
+void Tape::Deliver(Span buffer) { Fill(buffer, arrivals_.value().receives); }
+
+void Tape::Share(RequestId id, Span operand, Span result) {
+  std::deque<Arrival>& shares = arrivals_.value().shares.value();
+  // A broadcast's result overwrites its operand.
+  const bool is_alike = !shares.empty() && HasOperand(shares.front(), operand);
+  if (is_alike && shares.front().width) sums_[id] = shares.front();
+  if (!Fill(result, shares) || !is_alike) has_other_operands_ = true;
+}
+
+void Tape::Weigh(RequestId id, Span cotangent) {
+  const auto found = sums_.find(id);
+  if (found == sums_.end()) return;
+  const Arrival& sum = found->second;
+  const auto size = sum.width == sizeof(float) ? SizeOfProducts<float> : SizeOfProducts<double>;
+  leverage_ += size(sum.data, cotangent);
 }
 
 int Tape::AdjointComm(int comm) const {

@@ -45,6 +45,22 @@ std::uint64_t Digest(Memory& memory, Span data);
 // Of all the bytes, which are on the host.
 std::uint64_t FullDigest(Span data);
 
+// What a receive or a collective has brought in the program's own run.
+struct Arrival {
+  Span data{};
+  Span operand{};  // A collective's, or its `FullDigest`.
+  bool is_digest = false;
+  std::size_t width = 0;  // For a sum, the bytes of each real number. Otherwise zero.
+};
+
+// The messages that a muted sweep reads, in the order of their posts. See
+// mpiad/runtime/arrivals.py. The caller owns their memory, and keeps it until the last backward
+// sweep has ended.
+struct Arrivals {
+  std::deque<Arrival> receives;
+  std::optional<std::deque<Arrival>> shares;  // Without these, collectives reach MPI.
+};
+
 // The records of one run of a while loop. To make room it drops all but the lasting part of some,
 // and the reverse computes those again from the last whole one before them. Which ones go follows
 // Wang, Moin and Iaccarino's dynamic checkpointing: it needs no length in advance, and the
@@ -102,12 +118,21 @@ class Tape {
   Message& Find(RequestId id);
   const std::vector<Message>& messages() const { return messages_; }
 
-  // From now on no forward send or receive reaches MPI. The receives get these `arrivals` in the
-  // order of their posts, and `Census` shows whether the sends had the same bytes.
-  void Mute(std::deque<Span> arrivals) { arrivals_ = std::move(arrivals); }
-  bool is_muted() const { return arrivals_.has_value(); }
-  // Fills a buffer on the host with the next arrival.
+  // Until `Unmute`, forward messages get these `arrivals` and do not reach MPI. `Census` then shows
+  // whether the sends had the same bytes, and `Unmute` returns whether the collectives had.
+  void Mute(Arrivals arrivals) { arrivals_ = std::move(arrivals); }
+  bool Unmute();
+  bool Mutes(Role role) const {
+    return arrivals_ && (role != Role::kCollective || arrivals_->shares);
+  }
+  // These fill a buffer on the host with the next arrival of a receive, or of a collective.
   void Deliver(Span buffer);
+  void Share(RequestId id, Span operand, Span result);
+  // Adds to the leverage, if `id` is a sum that was muted. Its cotangent is on the host.
+  void Weigh(RequestId id, Span cotangent);
+  // The total of |sum * cotangent|, which shows how far the sums' rounding could move the
+  // objective.
+  double leverage() const { return leverage_; }
 
   // `keep`, `seek` and `recall` of mpiad/rules/storage.py. Reading a record leaves it in place.
   int Store(std::vector<char> bytes);
@@ -141,7 +166,10 @@ class Tape {
   std::vector<Loop> loops_;
   std::set<int> holders_;     // The loops that may have whole records.
   std::vector<int> running_;  // The loop that was used last, and those around it, by depth.
-  std::optional<std::deque<Span>> arrivals_;  // The caller owns their memory.
+  std::optional<Arrivals> arrivals_;
+  bool has_other_operands_ = false;
+  std::unordered_map<RequestId, Arrival> sums_;  // Those that were muted.
+  double leverage_ = 0;
   std::vector<Message> messages_;
   std::unordered_map<RequestId, std::size_t> positions_;
   std::optional<std::map<Channel, std::vector<Message*>>> channels_;

@@ -22,6 +22,7 @@ from mpiad.capture.dispatch.registry import register
 from mpiad.capture.instrument.sources import is_library, module_code
 from mpiad.capture.loop_state import LateState, StateVariable, worth_starting_early
 from mpiad.capture.memory.residuals import Lesson
+from mpiad.capture.mpi.itinerary import Diary, Itinerary
 from mpiad.capture.recording import Recorder, Recording, entry_of, package_of
 from mpiad.capture.session import is_representable, passive_copy
 from mpiad.capture.solvers.implicit import implicit
@@ -30,6 +31,8 @@ from mpiad.trace.tape import Loss
 from mpiad.trace.tape_ops import numpy_semantics
 
 __all__ = [
+    "Diary",
+    "Itinerary",
     "LateState",
     "Lesson",
     "Loss",

@@ -36,8 +36,8 @@ from mpiad.capture.memory.aliases import Aliases
 from mpiad.capture.memory.keepers import Addresses
 from mpiad.capture.memory.residuals import Lesson, Residuals
 from mpiad.capture.mpi import unneeded
+from mpiad.capture.mpi.itinerary import Itinerary, arrivals_of, arriving, itinerary_of
 from mpiad.capture.mpi.linking import link
-from mpiad.capture.mpi.messages import Message
 from mpiad.capture.mpi.remote import delivery
 from mpiad.capture.outside import Witness
 from mpiad.capture.session import Session, Unsupported, Watch, fresh, type_of
@@ -46,6 +46,7 @@ from mpiad.capture.solvers.nodes import calls_of
 from mpiad.errors import Error, LostDerivative, Site, located, user_site
 from mpiad.execute import Chain, KernelCall, Staged, kernel_equations
 from mpiad.runtime import backend, progress
+from mpiad.runtime.arrivals import Arrivals
 from mpiad.runtime.garbage import rare_full_collections
 from mpiad.runtime.group import Group
 from mpiad.trace import evening, guards, rolling, sites, tape_ops
@@ -97,8 +98,9 @@ class Recording:
     # For a program that is to be printed, and has blocks because of kernels: one jaxpr.
     printable: "Callable[[], Recording] | None" = None
     late_state: LateState = LateState()  # noqa: RUF009, RUF100  # If it is to be printed.
-    # What the program's receives got in the real run, in the order of their posts.
-    arrivals: list[np.ndarray] | None = None
+    arrivals: Arrivals | None = None  # What the program's messages have brought in the real run.
+    # Where they arrive, if a plain run at any other arguments is sure to take the same path.
+    itinerary: Itinerary | None = None
     # For a tape that is unwound: blocks, which can also run at other arguments.
     in_blocks: "Callable[[], Recording] | None" = None
     # For blocks: adds to a lesson what the tape shows, once their sweep has passed the audit.
@@ -343,7 +345,10 @@ class Recorder:
             made.late_state = self._loop_state.late(kept)
         # A solver sends messages of its own, and a verifier's one sweep stands for replays too.
         if backend.current.may_replay and not self._has_solvers:
-            made.arrivals = _arrivals(session.log.messages, kept)
+            parts = arriving(session.log, kept)
+            made.arrivals = arrivals_of(parts)
+            if may_last and not made.has_guards and not probe:
+                made.itinerary = itinerary_of(session.log, parts)
         if not probe:
             taught = [entry for entry in kept if isinstance(entry, Node)]
             made.teach = functools.partial(
@@ -449,13 +454,6 @@ class _Rollable:
 def _also_moving_with(seed: jax.Array, earlier: jax.Array) -> jax.Array:
     """The seed's value, with the sum of both derivatives."""
     return seed + jnp.nan_to_num(earlier - jax.lax.stop_gradient(earlier))
-
-
-def _arrivals(messages: Sequence[Message], entries: Sequence[Node | Marker]) -> list[np.ndarray]:
-    """What the receives of a pruned tape have really got, in the order of their posts."""
-    parts = (part for each in messages if each.kind == "receive" for part in each.parts.values())
-    reals: dict[Node | Marker, np.ndarray | None] = {x.nodes[0]: x.nodes[-1].real for x in parts}
-    return [real for real in map(reals.get, entries) if real is not None]
 
 
 def _operands(entries: Sequence[Node | Marker]) -> Iterator[tuple[Site, np.ndarray]]:

@@ -25,6 +25,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpiad import compat
+from mpiad.capture import Diary
 from mpiad.errors import Error, Site, located
 from mpiad.gradient import agreement, audit, objective
 from mpiad.gradient.agreement import Options
@@ -37,12 +38,14 @@ from mpiad.gradient.special.nearby import Vicinity
 from mpiad.gradient.special.probing import Probing
 from mpiad.gradient.special.settling import Compute, of_a_recording
 from mpiad.rules import is_differentiable
+from mpiad.runtime.arrivals import Arrivals, Muting
 from mpiad.runtime.group import Group
 from mpiad.runtime.tape import MessageTape
 from mpiad.transform import Care, DiffSpec
 from mpiad.typing import Array, PyTree
 
 _SHARE_FOR_ARRIVALS = 0.1  # Of the budget. They stay in memory while the residuals grow.
+_ROUNDINGS_OF_A_SUM = 10  # By which two orders of adding commonly differ.
 
 
 class _Facts(NamedTuple):
@@ -54,7 +57,8 @@ class _Facts(NamedTuple):
     is_one_block: bool
     is_varied: bool
     watched: int | None
-    arrivals: int | None  # How many the recording has, if they can stand in for its messages.
+    communicates: bool
+    muting: Muting  # Which of its messages a run of the function can stand in for.
 
 
 class Evaluation:
@@ -93,8 +97,6 @@ class Evaluation:
         if not self.captured.is_recorded:
             shortcut = self.chain.staged.shortcut(len(invocation.leaves))
         arrivals, self.captured.arrivals = self.captured.arrivals, None
-        if sum(x.nbytes for x in arrivals or ()) > _SHARE_FOR_ARRIVALS * invocation.budget:
-            arrivals = None
         mine = _Facts(
             self.chain.epsilon,
             shortcut,
@@ -102,12 +104,17 @@ class Evaluation:
             bool(self.chain.only),
             self.chain.is_varied,
             self.captured.watched,
-            None if arrivals is None else len(arrivals),
+            bool(used),
+            self._possible_muting(arrivals),
         )
         facts = group.gather(mine)
-        counts = [theirs.arrivals for theirs in facts]
-        self._arrivals = arrivals if any(counts) and None not in counts else None
-        self.has_resent = False  # Whether a sweep has tried those, and could not use them.
+        # Only a gradient knows the leverage of its sums before it returns.
+        most = Muting.ALL if options["the call"] == "grad" else Muting.POINT_TO_POINT
+        self._muting = Muting.NOTHING
+        if any(theirs.communicates for theirs in facts):
+            self._muting = min(most, *(theirs.muting for theirs in facts))
+        self._muted: MessageTape | None = None  # That of a sweep which has read collectives.
+        self._arrivals = arrivals if self._muting else None  # Until a sweep has used them.
         self._has_guards = any(theirs.has_guards for theirs in facts)
         self.is_varied = any(theirs.is_varied for theirs in facts)
         self._all_watch = all(theirs.watched is not None for theirs in facts)
@@ -123,6 +130,14 @@ class Evaluation:
         self._divisors: list[int] = []  # Their notes on divisors, as the tape has them.
         self.has_moved = False  # Whether a derivative has met a kink or a singular point.
         self.care = Care.WATCHFUL if can_move() else Care.PLAIN
+
+    def _possible_muting(self, arrivals: Arrivals | None) -> Muting:
+        """Which messages the first sweep could read from a run of the function, on this rank."""
+        captured = self.captured
+        # XLA rounds in its own way, so a replay that is rolled up would not send the same bytes.
+        itinerary = captured.itinerary if captured.run and not self.chain.only else None
+        source, room = arrivals or itinerary, _SHARE_FOR_ARRIVALS * self.invocation.budget
+        return min(captured.muting, source.muting(room)) if source else Muting.NOTHING
 
     @property
     def jaxpr(self) -> compat.Program:
@@ -157,6 +172,7 @@ class Evaluation:
             ]
 
         self.seeds = seeded, bars(weights.by_rank)
+        self._run_ahead()
         if is_in_doubt or self._votes_early or self._arrivals is not None:
             results, reverse = self.sweep(seeded, is_reversed_once=not is_in_doubt)
             gradients = reverse(bars(weights.by_rank))
@@ -187,6 +203,7 @@ class Evaluation:
             captured.inputs[count:] = [
                 np.array(x) if isinstance(x, np.ndarray) else x for x in captured.inputs[count:]
             ]
+        self._run_ahead()
         results, reverse = self.sweep(seeded)
         if not captured.is_replayed:
             self.doubt = audit.doubt_about(
@@ -271,17 +288,17 @@ class Evaluation:
     ) -> tuple[MessageTape, list[Array], object]:
         """Run a forward sweep, and return its tape, its results and its residuals.
 
-        The first after a recording reads what the function's own receives got. That counts only if
-        its sends have those very bytes, or it would hide a write that the recorder has not seen.
+        The first after a run of the function reads what that has received. This counts only if it
+        would have sent the same, or it would hide a write that the recorder has not seen.
         """
         arrivals, self._arrivals = self._arrivals, None
         if arrivals is not None:
             tape = self.new_tape()
-            with tape.muted(arrivals):
-                results, kept = tape.run(sweep, inputs)
-            if tape.ends_agree():
+            (results, kept), alike = tape.run_muted(arrivals, self._muting, sweep, inputs)
+            if alike >= self._muting:
+                self._muted = tape if self._muting is Muting.ALL else None
                 return tape, results, kept
-            self.has_resent = True
+            self.captured.muting = alike
             del results, kept
         tape = self.new_tape()
         results, kept = tape.run(sweep, inputs)
@@ -512,12 +529,27 @@ class Evaluation:
         if self.captured.is_replayed and self.captured.real is None:
             audit.check_guards(self.group, results[-1], results[: len(self.captured.outputs)])
 
-    def run(self) -> None:
+    def _run_ahead(self) -> None:
+        """Run the function before its replay, if the replay can then read the run's messages.
+
+        A function must not run twice, so the call can no longer be recorded after that. Only a
+        recording with no guard has an itinerary, and another one would be just the same.
+        """
+        captured = self.captured
+        if self._muting and captured.run and captured.itinerary:
+            diary = Diary(captured.itinerary, self._muting)
+            self.run(diary)
+            arrivals = diary.take()
+            noted = min(self.group.gather(arrivals.muting() if arrivals else Muting.NOTHING))
+            self._muting = captured.muting = min(self._muting, noted)
+            self._arrivals = arrivals if self._muting else None
+
+    def run(self, diary: Diary | None = None) -> None:
         """Run the function beside a replay that is sure to serve, if that is still to be done."""
         captured = self.captured
         run, captured.run = captured.run, None
         if run:
-            captured.real, structure, aux = run()
+            captured.real, structure, aux = run(diary)
             captured.aux = lambda results: aux
             with self.group.together():
                 shapes = [output.shape for output in captured.outputs]
@@ -539,6 +571,9 @@ class Evaluation:
         """
         group, captured = self.group, self.captured
         inputs, real = captured.inputs, list(compress(captured.real or (), seeded))
+        if self._may_hide_chaos(outputs, bars):
+            captured.muting = Muting.POINT_TO_POINT
+            outputs = self._outputs_at(seeded, ())
         # Rounding may have a solver stop one pass sooner or later in the function than in a replay.
         epsilon = self.epsilon
         if captured.is_replayed and captured.probe:
@@ -565,6 +600,15 @@ class Evaluation:
                 raise audit.stale_replay()
             if wrong:
                 raise audit.other_result(*wrong[0], is_chaotic)
+
+    def _may_hide_chaos(self, outputs: list[Array], bars: list[Array]) -> bool:
+        """Whether real sums, with their own rounding, might have given the sweep other outputs."""
+        tape, self._muted = self._muted, None
+        if not tape:
+            return False
+        shares = self.group.gather((tape.leverage(), audit.magnitude(outputs, bars)))
+        leverage, size = map(sum, zip(*shares))
+        return not _ROUNDINGS_OF_A_SUM * self.epsilon * leverage <= np.sqrt(self.epsilon) * size
 
     def _summed(self, gradients: Sequence[Array]) -> list[Array]:
         """The leaves' gradients, with those of replicated leaves summed over the ranks."""

@@ -4,7 +4,7 @@ Both give a `Captured`, so that what follows is the same for JAX and for NumPy.
 """
 
 from collections.abc import Callable, Collection, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
@@ -15,6 +15,8 @@ from jax.typing import ArrayLike
 
 from mpiad import compat
 from mpiad.capture import (
+    Diary,
+    Itinerary,
     LateState,
     Lesson,
     Loss,
@@ -33,7 +35,9 @@ from mpiad.gradient.special.probing import Probing
 from mpiad.gradient.special.ties import Side
 from mpiad.rules import Communicator, is_key
 from mpiad.runtime import backend, communicators
+from mpiad.runtime.arrivals import Arrivals, Muting
 from mpiad.runtime.group import Group
+from mpiad.runtime.mpi import MPI
 from mpiad.typing import Array, PyTree
 
 _NUMERIC = (int, float, complex, np.number, np.bool_, np.ndarray, jax.Array)
@@ -94,13 +98,15 @@ class Captured:
     printable: Callable[[], Recording] | None = None
     in_blocks: Callable[[], Recording] | None = None
     teach: Callable[[Lesson], None] | None = None
-    arrivals: list[np.ndarray] | None = None  # As in a `Recording`, until a sweep has used them.
+    arrivals: Arrivals | None = None  # As in a `Recording`, until a sweep has used them.
+    itinerary: Itinerary | None = None  # As in a `Recording`.
+    muting: Muting = Muting.ALL  # The most that is worth a try.
     late_state: LateState = LateState()  # noqa: RUF009, RUF100  # As in a `Recording`.
     is_replayed: bool = False
     # Whether a replay settles a kink by itself. If not, the function is recorded again.
     may_meet_kinks: bool = False
     # For a replay, if the function has to run too. It is collective.
-    run: Callable[[], Returned] | None = None
+    run: Callable[[Diary | None], Returned] | None = None
 
     def as_returned(self, results: list[Array]) -> list[Any]:
         """The output's leaves, of the types that the function gives."""
@@ -156,9 +162,12 @@ def _flatten_output(output: PyTree) -> tuple[list[Any], PyTreeDef]:
     return leaves, structure
 
 
-def run_plainly(group: Group, invocation: Invocation) -> Returned:
-    """Run the function unrecorded, on all ranks."""
-    with group.together(communicates=True):
+def run_plainly(group: Group, invocation: Invocation, diary: Diary | None) -> Returned:
+    """Run the function unrecorded, on all ranks. A diary notes what its messages bring."""
+    watched = backend.current.watchdog.unrecorded(
+        group, lambda: f"rank {MPI.COMM_WORLD.rank}, in the differentiated function"
+    )
+    with group.together(communicates=True), watched, diary.noting() if diary else nullcontext():
         result = _run(invocation, None)
     with group.together():
         output, aux = invocation.split(result)
@@ -227,6 +236,7 @@ def record(
         guarded=recording.guarded,
         has_guards=recording.has_guards,
         arrivals=recording.arrivals,
+        itinerary=recording.itinerary,
         late_state=recording.late_state,
     ).with_program(recording)
 

@@ -2,8 +2,7 @@
 
 import ctypes
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, SupportsInt
 
 import jax
@@ -13,6 +12,7 @@ from mpiad.errors import Error, Site, located
 from mpiad.mpi_table import Role
 from mpiad.rules import Communicator
 from mpiad.runtime import backend, failure, requests
+from mpiad.runtime.arrivals import Arrivals, Muting, Share
 from mpiad.runtime.group import Group, Label
 from mpiad.runtime.mpi import MPI
 
@@ -42,6 +42,7 @@ class MessageTape:
         # An error that is raised only when the sweep has ended, since other ranks wait until then.
         self.fault: Error | None = None
         self._group, self._adjoint_comms = group, adjoint_comms
+        self._shares: list[Share] | None = None  # Backward sweeps read those that were muted.
         self.number = backend.current.call("open_tape", ctypes.c_double(budget))
         _open[self.number] = self
         weakref.finalize(self, _close, self.number)
@@ -83,23 +84,28 @@ class MessageTape:
         backend.current.call("note_messages", self.number, rows.ctypes, len(rows))
         return list(rows[:, 0].tolist())
 
-    @contextmanager
-    def muted(self, arrivals: Sequence[np.ndarray]) -> Iterator[None]:
-        """Have the forward sweep in the block send nothing, except in collectives.
+    def run_muted(
+        self, arrivals: Arrivals, muting: Muting, sweep: Callable[..., Any], *args: object
+    ) -> tuple[Any, Muting]:
+        """Like `run`, for a forward sweep that reads the `arrivals`. Collective.
 
-        Its receives get the `arrivals`, which are in C order, in the order of their posts. If the
-        ends then agree, the sweep has computed just what it would have with real messages.
+        The second result says which of its messages were the function's. The sweep counts only if
+        that is all of `muting`.
         """
-        spans = np.array([(x.ctypes.data, x.nbytes) for x in arrivals], np.uintp)
-        backend.current.call("mute_tape", self.number, spans.ctypes, len(arrivals))
+        rows, self._shares = arrivals.table(muting), arrivals.shares
+        backend.current.call("mute_tape", self.number, rows.ctypes, len(rows), muting is Muting.ALL)
         try:
-            yield
+            results = self.run(sweep, *args)
         finally:
-            backend.current.call("mute_tape", self.number, None, 0)
+            has_the_operands = backend.current.call("unmute_tape", self.number)
+        alike = Muting.ALL if has_the_operands else Muting.POINT_TO_POINT
+        return results, min(self._group.gather(Muting.NOTHING if self._first_mismatch() else alike))
 
-    def ends_agree(self) -> bool:
-        """Whether, in the sweep, every rank has received what another has sent. Collective."""
-        return not any(self._group.gather(self._first_mismatch() is not None))
+    def leverage(self) -> float:
+        """This rank's part in the leverage of the muted sums, over the backward sweeps so far."""
+        leverage = ctypes.c_double()
+        backend.current.call("leverage", self.number, ctypes.byref(leverage))
+        return leverage.value
 
     def compare(self) -> None:
         """Check, after the sweep, that both ends of each message were taped. Collective.

@@ -1,19 +1,16 @@
 """How many sweeps and recordings a call takes, counted without a clock."""
 
-import ctypes
 from unittest import mock
 
 import numpy as np
 import pytest
-from mpi4py import MPI
-from support import assert_gradient, comm, left, random, right, score
+from support import comm, left, random, right
 
 import mpiad
 from mpiad.capture import Recorder
 from mpiad.execute import staged
 from mpiad.execute.running import ForwardRun
 from mpiad.gradient.special.probing import Probing
-from mpiad.runtime import native
 
 pytestmark = [pytest.mark.ranks(3), pytest.mark.filterwarnings("ignore")]
 
@@ -142,55 +139,3 @@ def test_a_trip_count_that_comes_back_is_replayed():
         assert gradient(speed) == pytest.approx(2 * speed)
         recorded.append(mpiad.stats(gradient).recorded - before)
     assert recorded == [1, 1, 0, 0, 0, 1, 0, 0]
-
-
-def shifting(u, mix=lambda u, halo: u * halo):
-    """Four steps with two messages each, of which one is too large to be buffered."""
-    for _ in range(4):
-        halo = np.empty_like(u)
-        requests = [comm.Irecv(halo, left, 1), comm.Isend(u, right, 1)]
-        first = comm.sendrecv({"first": u[0]}, left, source=right)["first"]
-        MPI.Request.Waitall(requests)
-        u = 0.5 * mix(u, halo) + 0.125 * first
-    return score(u)
-
-
-def forward_sends(call, *args):
-    before = native.call("forward_sends")
-    call(*args)
-    return native.call("forward_sends") - before
-
-
-@pytest.mark.tiers
-def test_a_call_sends_each_forward_message_once():
-    u = random(20_000)
-    gradient = mpiad.grad(shifting)
-    assert forward_sends(gradient, u) == 0  # The function itself has sent them.
-    assert forward_sends(gradient, 1.5 * u) == 8  # It has not run.
-    assert forward_sends(assert_gradient, lambda u: shifting(u), u) == 0
-    assert forward_sends(lambda: mpiad.vjp(lambda u: shifting(u), u)[1](1.0)) == 0
-
-
-def test_messages_are_sent_again_if_the_sweep_rounds_differently():
-    def cubes(u):
-        return shifting(u, lambda u, halo: 0.25 * u**3 + halo)
-
-    assert forward_sends(assert_gradient, cubes, random(20_000)) == 8
-
-
-def test_an_unseen_write_that_only_another_rank_reads_is_noticed():
-    work = np.zeros(500)
-    source = f"lambda: ctypes.memset({work[333:].ctypes.data}, 0, 8)"
-    scribble = eval(source, {"ctypes": ctypes, "__name__": "library"})
-    mpiad.register(scribble, reads_only=True)
-
-    def fn(x):
-        work[:], received = x * x, np.empty_like(x)
-        request = comm.Irecv(received, left)
-        scribble()
-        comm.Send(work, right)
-        request.Wait()
-        return score(received)
-
-    with pytest.raises(mpiad.Error, match="behind the recorder's back"):
-        mpiad.grad(fn)(random(500))

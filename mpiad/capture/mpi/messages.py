@@ -6,6 +6,7 @@ and `linking` decides once the ranks have compared their logs.
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +22,7 @@ from mpiad.capture.mpi.transit import Transit, Transits
 from mpiad.errors import Site
 from mpiad.mpi_table import Role
 from mpiad.runtime import backend, watchdog
+from mpiad.runtime.arrivals import Operand
 from mpiad.runtime.mpi import MPI
 from mpiad.trace import regions, tape_ops
 from mpiad.trace.tape import Node, Op, Tape, Type, Value
@@ -38,6 +40,11 @@ LARGEST_PART = 1 << 27
 TIMES_A_CALL = 4
 STORES, ACCESSES, SYNCHRONISES = 1, 2, 3
 
+START = "Start"  # What each start of a persistent request counts as, also if Startall makes it.
+
+# The name of one of mpi4py's methods, and how many calls of it have come before.
+NumberedCall = tuple[str, int]
+
 _op = functools.lru_cache(maxsize=1024)(Op.of)
 
 # Called with the status and, for a pickled receive, the object.
@@ -52,6 +59,7 @@ class MessagePart:
     type: Type | None
     nodes: list[Node]
     collective: rules.Collective | None = None
+    operand: Operand | None = None  # A collective's, if the program itself has sent it.
 
 
 @dataclass(eq=False)
@@ -71,6 +79,7 @@ class Message:
     # From the back end, once it is posted. Its replay and its adjoint carry it, unless it is zero.
     id: int | None = None
     time: int = 0  # The log's, at a send's post or a receive's completion.
+    call: NumberedCall | None = None  # That which has posted it, if a plain run would show as much.
 
 
 @dataclass(eq=False)
@@ -138,7 +147,14 @@ class Log:
         # For each start of a persistent request of unknown origin, what it matched.
         self.unseen: list[MPI.Status] = []
         self.streak: watchdog.PollingStreak | None = None  # If the last call was a test or a probe.
+        self.calls = Counter[str]()  # Of the communicators' methods, and of `START`.
+        self.call: NumberedCall | None = None  # That which is being made.
         self._exposed: dict[Value, None] = {}
+
+    def begin_call(self, name: str) -> None:
+        """Count a call, whose messages come next. Its handler ends it by resetting `call`."""
+        number = self.calls[name]
+        self.call, self.calls[name] = (name, number), number + 1
 
     def nodes(self) -> set[Node]:
         """The posts and waits of all messages."""
@@ -260,7 +276,7 @@ class Log:
 
     def _add(self, kind: Role, comm: MPI.Comm | UsedComm, tag: int = 0) -> Message:
         used = comm if isinstance(comm, UsedComm) else self.comms.use(comm)
-        message = Message(kind, used, self.tape.site, tag=tag, time=self.time)
+        message = Message(kind, used, self.tape.site, tag=tag, time=self.time, call=self.call)
         self.messages.append(message)
         return message
 
@@ -285,17 +301,20 @@ class Log:
         collective: rules.Collective,
         operand: Value,
         dtype: np.dtype | None,
+        real: ArrayLike | None = None,
         path: Hashable = (),
     ) -> MessagePart:
-        """Add a part to a collective.
+        """Add a part to a collective. `real` is its operand, if the program itself has sent that.
 
         A rank that neither sends nor receives anything may not know its dtype.
         """
         post = self.tape.add(_op(_icollective, collective=collective), (operand,), HANDLE)
-        message.parts[path] = MessagePart(
-            None if dtype is None else ((), dtype), [post], collective
-        )
-        return message.parts[path]
+        part = MessagePart(None if dtype is None else ((), dtype), [post], collective)
+        # A sweep sends halves as singles.
+        if real is not None and dtype != np.float16 and backend.current.may_replay:
+            part.operand = Operand.of(real, collective)
+        message.parts[path] = part
+        return part
 
     def complete_share(self, part: MessagePart, real: ArrayLike) -> Value:
         """Record the wait for a part of a collective, whose result was `real`."""

@@ -106,7 +106,11 @@ def _comm_call(session: Session, call: Call) -> object:
         return call.run()
     if not isinstance(comm, MPI.Comm) or not comm or threading.get_ident() != session.thread:
         return _refuse_active(session, call)
-    result = _on_a_communicator(session, call, comm, name)
+    session.log.begin_call(name)
+    try:
+        result = _on_a_communicator(session, call, comm, name)
+    finally:
+        session.log.call = None
     if method := COLLECTIVE_METHODS.get(name):
         _note_synchronisation(session, call, method, result)
     return result

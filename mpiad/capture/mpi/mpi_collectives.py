@@ -335,6 +335,9 @@ def _starting(
 ) -> Callable[[Call], Completion]:
     """What records a start of the call. `awaited` is what a nonblocking one will overwrite."""
     is_undefined = KINDS[collective.kind].is_undefined_on(comm.Get_rank())
+    is_in_order = all(
+        type(side) is Elements and side.positions is None for side in (source, target)
+    )
 
     def start(call: Call) -> Completion:
         operand = source.read(session)
@@ -344,7 +347,10 @@ def _starting(
         if is_blocking:
             last, operand = in_slices(session, comm, collective, operand)
         message = session.log.start_collective(comm, number)
-        part = session.log.post_share(message, last, operand, dtype)
+        sent = source.real() if last is collective else None
+        part = session.log.post_share(message, last, operand, dtype, sent)
+        if not is_in_order:
+            message.call = None
         message.transit = transit = awaited and awaited.elements.awaited(session)
         residuals, compare = session.shadow.residuals, None
         if residuals and not is_blocking and not np.may_share_memory(source.flat, target.flat):

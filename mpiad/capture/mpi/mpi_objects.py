@@ -86,7 +86,10 @@ def _record_broadcast(
             count = (np.size(real),)
             collective = Collective("bcast", () if values is None else count, count, root=root)
             operand = session.tape.constant(np.zeros(0)) if values is None else values[path]
-            part = session.log.post_share(message, collective, operand, type_of(real)[1], path)
+            sent = np.zeros(0) if values is None else real
+            part = session.log.post_share(
+                message, collective, operand, type_of(real)[1], sent, path
+            )
             assign_leaf(session, leaves[path], session.log.complete_share(part, real))
 
 
@@ -199,7 +202,7 @@ def _reduce(
         message = session.log.start_collective(comm)
         collective = Collective(row.kind, (1,), (1,), name, int(root))
         operand = session.converted(operand, type_of(result))
-        part = session.log.post_share(message, collective, operand, operand.type[1])
+        part = session.log.post_share(message, collective, operand, operand.type[1], sendobj)
         return session.assign(fresh(result), session.log.complete_share(part, result))
 
     if is_shared and is_representable(result):
@@ -213,15 +216,15 @@ def _reduce(
     is_uneven_scan = row.combines != "all" and len(set(types)) > 1
     if name is None or operand is None or not all(types) or is_uneven_scan:
         return _fold(session, call, comm, sendobj, op, root, result)
-    return _record_reduction(
-        session, comm, Collective(row.kind, op=name, root=int(root)), operand, types, result
-    )
+    reduction = Collective(row.kind, op=name, root=int(root))
+    return _record_reduction(session, comm, reduction, sendobj, operand, types, result)
 
 
 def _record_reduction(
     session: Session,
     comm: MPI.Comm,
     reduction: Collective,
+    sendobj: object,
     operand: Value,
     types: Sequence[Type],
     result: Any,
@@ -241,9 +244,12 @@ def _record_reduction(
     count = (int(np.prod(shape)),)
     collective = reduction._replace(send=count, receive=count).on_rank(comm.Get_rank())
     converted = session.converted(operand, (shape, dtype))
+    sent = None
+    if is_representable(sendobj) and not collective.is_long(comm.Get_size()):
+        sent = np.broadcast_to(np.asarray(sendobj, dtype), shape)
     collective, converted = in_slices(session, comm, collective, converted)
     message = session.log.start_collective(comm)
-    part = session.log.post_share(message, collective, converted, dtype)
+    part = session.log.post_share(message, collective, converted, dtype, sent)
     if result is None:
         session.log.complete_share(part, np.zeros(sum(collective.receive), dtype))
         return None

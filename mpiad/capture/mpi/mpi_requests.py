@@ -7,7 +7,7 @@ from typing import Any
 from mpiad.capture.memory.reach import reachable
 from mpiad.capture.mpi import mpi_collectives, mpi_messages, opaque, persistent
 from mpiad.capture.mpi.comms import plain
-from mpiad.capture.mpi.messages import Completion
+from mpiad.capture.mpi.messages import START, Completion
 from mpiad.capture.session import Call, Session
 from mpiad.compat.mpi4py import is_point_to_point
 from mpiad.mpi_table import COLLECTIVE_METHODS, TRANSFER_METHODS
@@ -37,8 +37,11 @@ def start(session: Session, call: Call) -> None:
             MPI.Prequest.Start(request)  # mpi4py says what is wrong.
         if id(request) not in log.persistent:
             log.persistent[id(request)] = request, _prepare(session, call, request)
-        # Before an in-place collective overwrites its operand.
-        complete = log.persistent[id(request)][1](call)
+        log.begin_call(START)
+        try:  # Before an in-place collective overwrites its operand.
+            complete = log.persistent[id(request)][1](call)
+        finally:
+            log.call = None
         MPI.Prequest.Start(request)
         log.keep(request, complete)
 

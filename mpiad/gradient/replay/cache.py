@@ -18,7 +18,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from mpiad.capture import Lesson, entry_of, outside, package_of
+from mpiad.capture import Diary, Lesson, entry_of, outside, package_of
 from mpiad.capture.outside import Obstacle, Snapshot, Survey, Witness
 from mpiad.errors import Error, located
 from mpiad.gradient import audit
@@ -30,6 +30,7 @@ from mpiad.gradient.replay import races
 from mpiad.gradient.replay.kept import Trace, signature
 from mpiad.gradient.replay.statistics import Statistics
 from mpiad.runtime import backend, progress, settings
+from mpiad.runtime.arrivals import Muting
 from mpiad.runtime.garbage import MOST_YOUNG_OBJECTS, catch_up, rare_full_collections
 from mpiad.runtime.group import Group
 from mpiad.runtime.startup import memory_share
@@ -80,7 +81,7 @@ class Traces:
         self.misses = 0  # How many calls in a row have been recorded.
         self.has_strayed = False  # Whether a guard has ever failed.
         self.takes_variables = True  # Whether arrays that change may become inputs of a trace.
-        self.sends_alike = True  # Whether sweeps have sent the very bytes that the function did.
+        self.muting = Muting.ALL  # What the recordings' sweeps have sent just as the function did.
         self.has_spoken = False  # Whether the user has been told of an obstacle.
         self.lesson = Lesson()
         self.recording_seconds = 0.0
@@ -213,6 +214,7 @@ class _ServedCall:
         if trace := self._replayed:
             trace.replays += 1
             trace.strays = 0
+            trace.captured.muting = evaluation.captured.muting
             self._reason = self._reason_to_run
             traces.misses = 0
             statistics.replayed = int(not self._has_run)
@@ -228,7 +230,7 @@ class _ServedCall:
             may_unwind_next = evaluation.is_varied and not traces.is_worth_keeping()
             if teach and may_unwind_next and not evaluation.doubt:
                 teach(traces.lesson)
-            traces.sends_alike &= not evaluation.has_resent
+            traces.muting = min(traces.muting, evaluation.captured.muting)
             traces.obstacle = evaluation.doubt or traces.obstacle
             if self._made and not evaluation.doubt:
                 evaluation.captured.may_meet_kinks = evaluation.has_moved
@@ -343,10 +345,10 @@ class _ServedCall:
             if trace.replays >= 2 * is_in_doubt:
                 trace.improve(self.invocation.budget)
 
-        def run() -> Returned:
+        def run(diary: Diary | None) -> Returned:
             self._has_run = True
             with self.statistics.timing("running"):
-                return run_plainly(self.group, self.invocation)
+                return run_plainly(self.group, self.invocation, diary)
 
         return trace.replay(self.group, self.invocation, survey, run if reason_to_run else None)
 
@@ -357,8 +359,7 @@ class _ServedCall:
         with self.statistics.timing("recording"):
             captured = record(group, self.invocation, purpose, witness, traces.has_strayed, lesson)
         traces.recording_seconds = time.perf_counter() - start
-        if not traces.sends_alike:
-            captured.arrivals = None
+        captured.muting = traces.muting
         return races.resolved(group, self.invocation, captured) if witness else captured
 
     def _can_be_kept(

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mpiad.capture import outside
+from mpiad.capture import Diary, outside
 from mpiad.gradient.arguments import Invocation
 from mpiad.gradient.front_ends import Captured, Returned, side_of
 from mpiad.runtime.group import Group
@@ -118,7 +118,7 @@ class Trace:
         group: Group,
         invocation: Invocation,
         survey: outside.Survey,
-        run: Callable[[], Returned] | None,
+        run: Callable[[Diary | None], Returned] | None,
     ) -> Captured:
         """The recording with this call's inputs. Collective.
 
