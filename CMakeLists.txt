@@ -24,6 +24,8 @@ add_custom_command(
 
 add_library(mpiad_native MODULE
   "${ABI_HEADER}"
+  native/array_plan.cc
+  native/array_steps.cc
   native/binding.cc
   native/cuda_memory.cc
   native/departures.cc
@@ -42,8 +44,8 @@ target_include_directories(mpiad_native PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")
 target_include_directories(mpiad_native SYSTEM PRIVATE "${JAXLIB_DIR}/include")
 target_link_libraries(mpiad_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_options(mpiad_native PRIVATE -Wall -Wextra -Wshadow -Wconversion $<$<BOOL:${MPIAD_WERROR}>:-Werror>)
-# These let its loops be vectorised, and keep each operation's rounding.
-set_source_files_properties(native/fused.cc PROPERTIES
+# These let their loops be vectorised, and keep each operation's rounding.
+set_source_files_properties(native/array_steps.cc native/fused.cc PROPERTIES
   COMPILE_OPTIONS "-fopenmp-simd;-fno-math-errno;-fno-trapping-math;-ffp-contract=off")
 if(MPIAD_SANITIZE)
   target_compile_options(mpiad_native PRIVATE -fsanitize=address,undefined -fno-sanitize-recover=all -g1)

@@ -15,6 +15,14 @@ SCALAR_OPERATIONS = """
     sin cos tan arcsin arccos arctan sinh cosh tanh
 """.split()  # noqa: SIM905
 
+# The rows of an array tape, which native/array_plan.cc describes. They begin with the same ones.
+ARRAY_OPERATIONS = [
+    *SCALAR_OPERATIONS,
+    *("less", "less_equal", "equal", "not_equal", "where", "sum", "contract"),
+    *("write", "pick", "put", "add_at", "flat_tape"),
+]
+ARRAY_AXES = 8  # The most that a row may have.
+
 # The steps of a loop of native/fused.cc, and by NumPy's codes the types that it loads and stores.
 LOOP_OPERATIONS = """
     load gather constant store increase decrease scatter

@@ -56,6 +56,11 @@ namespace scalars {{
 {enum("Operation : std::int32_t", abi.SCALAR_OPERATIONS)}
 }}
 
+namespace arrays {{
+{enum("class Row : std::int8_t", abi.ARRAY_OPERATIONS)}
+inline constexpr int kAxes = {abi.ARRAY_AXES};
+}}
+
 namespace loops {{
 {enum("Operation : std::int64_t", abi.LOOP_OPERATIONS)}
 {enum("Type : std::int64_t", abi.LOOP_TYPES.values())}

@@ -12,12 +12,10 @@ from mpiad.execute.interpreted import Interpreted
 from mpiad.execute.kernel import KernelCall, KernelParameter, inputs_among, lenders_of
 from mpiad.execute.resized import Template
 from mpiad.execute.scalars import Decision, Load, Scalars, Store
-from mpiad.execute.slots import OPERATIONS
 from mpiad.execute.stack import Stack
 from mpiad.execute.staged import Staged
 
 __all__ = [
-    "OPERATIONS",
     "Block",
     "Chain",
     "Decision",

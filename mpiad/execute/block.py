@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from mpiad.execute.slots import Writer
+from mpiad.execute.arrays.writing import Operand, Writer
 from mpiad.rules import Communicator
 from mpiad.transform import Care, Replication, Tail
 from mpiad.typing import Array, TapeNumber
@@ -88,9 +88,8 @@ class Block(ABC):
     epsilon = float(np.finfo(float).eps)
     # What `choosing.overhead` gives for it, or None if it costs just one compiled call.
     overhead: float | None = None
-    # If it can be on a flat tape: how many operations it has there, and about how many of NumPy's
-    # calls that saves.
-    as_elements: tuple[int, int] | None = None
+    # If it gains by being on an array tape: about how many rows it has there, and that gain.
+    on_an_array_tape: tuple[int, float] | None = None
     # Whether it iterates or runs the user's code, and so may fail at other inputs.
     is_a_solver = False
 
@@ -108,11 +107,8 @@ class Block(ABC):
         """Return this block with exaggerated rounding errors, or itself if it cannot have them."""
         return self
 
-    def on_slots(self, writer: Writer) -> ForwardBackward:
-        """A sweep that writes the block to a flat tape.
-
-        It takes and gives arrays of slots in place of doubles.
-        """
+    def write(self, writer: Writer, inputs: list[Operand]) -> Sequence[Operand]:
+        """Write the block to an array tape, and return what stands for its results."""
         raise NotImplementedError
 
     def tangent(self, active: Flags, seeded: Flags, care: Care) -> Tangent | None:

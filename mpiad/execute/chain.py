@@ -13,7 +13,8 @@ import jax
 import numpy as np
 
 from mpiad import transform
-from mpiad.execute import choosing, flattening, pairs, tangents
+from mpiad.execute import choosing, pairs, tangents
+from mpiad.execute.arrays.joining import Joining
 from mpiad.execute.block import Block, Flags, Link, Pairing, Tangent
 from mpiad.execute.resized import Resized
 from mpiad.execute.running import ForwardRun, PlannedCall, Residuals, ReversibleRun
@@ -114,19 +115,20 @@ class Chain:
         return list(jax.device_put(constants)) if self.only else constants
 
     def flatten(self, constants: Mapping[int, Array], budget: float) -> None:
-        """Join runs of small blocks into flat tapes, for later calls.
+        """Join runs of blocks into array tapes, for later calls.
 
-        In those, the integers and masks among the `constants` must be as they are now.
+        In those, the integers, masks and passive numbers among the `constants` must be as they are
+        now. A single flag may change.
         """
+
+        def is_fixed(slot: int, x: Array) -> bool:
+            is_a_number = x.dtype == float and not x.ndim and not self._is_active[slot]
+            return is_a_number or x.dtype.kind in "iu" or (x.dtype == bool and x.ndim > 0)
+
         if not self.only:
-            fixed = {
-                slot: x
-                for slot, x in constants.items()
-                if x.dtype.kind in "iu" or (x.dtype == bool and x.ndim)
-            }
-            self._links = flattening.flattened(
-                self._recorded, self._types, self._outputs, fixed, budget
-            )
+            fixed = {slot: x for slot, x in constants.items() if is_fixed(slot, x)}
+            joining = Joining(self._types, self._is_active, fixed)
+            self._links = joining.joined(self._recorded, self._outputs, budget)
             self._counts = Counter([link.block for link in self._links])
             self._runs = {}
 

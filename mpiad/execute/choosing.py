@@ -1,4 +1,4 @@
-"""What runs a block: NumPy, fused loops or XLA.
+"""What runs a block: NumPy, fused loops, an array tape or XLA.
 
 That follows from counts and sizes alone, never from a clock. A faster executor is made once its
 gain a run, times the runs to expect, exceeds what it costs to make.
@@ -7,9 +7,13 @@ The figures are nanoseconds for both sweeps, roughly as measured on one core. On
 matter.
 """
 
+import re
+
 from mpiad.execute.interpreter import Code
-from mpiad.execute.interpreter.code import MOVE
+from mpiad.execute.interpreter.code import MOVES, Instruction
 from mpiad.execute.interpreter.fused import Nest
+from mpiad.execute.interpreter.fused.endings import ENDINGS
+from mpiad.execute.interpreter.fused.formulas import POINTWISE
 from mpiad.execute.interpreter.sweeps import Order
 
 # NumPy: for a block, an instruction, a message and an element.
@@ -30,9 +34,21 @@ _COMPILATION = 300e6
 _COMPILED_INSTRUCTION = 12e6
 # Shapes that have come back from an earlier sweep will probably do so many more times.
 _FORESIGHT = 8
-# A flat tape: for an operation, and the fewest calls of NumPy that are worth replacing.
-_FLAT_ELEMENT = 5
-_FEWEST_CALLS = 100
+# An array tape: for a row, an element in the cache and one beyond it, a term of a product, and a
+# call of the C library. A row of more than `_CACHED` elements leaves the cache.
+_ROW = 100
+_TAPE_ELEMENT, _UNCACHED_ELEMENT, _CACHED = 0.55, 1.2, 30_000
+_TAPE_TERM = 0.6
+_TAPE_FUNCTION = 25
+_WORTH_JOINING = 200_000
+# A term in NumPy: where a matrix's cotangent is an outer product, and between two matrices.
+_OUTER_TERM, _MATRIX_TERM = 1.5, 0.15
+_FUNCTION = 8
+_FUNCTIONS = re.compile(r"(arc)?(sin|cos|tan)[h2]?|(exp|log)(2|10|1p|m1)?|power|cbrt")
+_FUSED = frozenset({*POINTWISE, *ENDINGS, "box", "broadcast", "gather", "reshape", "slice"})
+_FREE_ON_A_TAPE = frozenset(
+    {"box", "broadcast", "cast", "flip", "part", "reshape", "slice", "transpose"}
+)
 
 
 def gain_by_fusing(code: Code) -> float:
@@ -55,7 +71,7 @@ def overhead(code: Code, order: Order) -> float:
         elif step.message:
             total += _MESSAGE
         else:
-            work = 0 if step.form is MOVE else step.work  # XLA copies no faster.
+            work = 0 if _kind(step) in MOVES else step.work  # XLA copies no faster.
             total += _INSTRUCTION + work * (_ELEMENT - _COMPILED_ELEMENT)
     return total
 
@@ -81,13 +97,40 @@ def repays_fusing(gain: float, instructions: int, past: int, coming: int) -> boo
     return _runs(past, coming) * gain > instructions * _FUSED_INSTRUCTION
 
 
-def gain_by_flattening(operations: int, calls: int) -> float:
-    """What each run gains with so many flat operations in place of these calls of NumPy."""
-    return calls * _INSTRUCTION - operations * _FLAT_ELEMENT
+def gain_by_joining(code: Code) -> float:
+    """What each run gains on an array tape, against NumPy and against fused loops."""
+    tape, plain, fused = 0.0, float(_STEP), float(_STEP + _NEST)
+    for instruction in code.instructions:
+        kind, work = _kind(instruction), instruction.work
+        alone = _INSTRUCTION + work * _ELEMENT
+        if kind == "matmul":
+            a, b = instruction.operands
+            terms = instruction.result.size * b.shape[0]
+            has_a_vector = 1 in (a.ndim, b.ndim, *a.shape, *b.shape)
+            alone += terms * (_OUTER_TERM if has_a_vector else _MATRIX_TERM)
+            tape += _ROW + terms * _TAPE_TERM
+        elif _FUNCTIONS.fullmatch(kind):
+            alone += work * _FUNCTION
+            tape += _ROW + work * _TAPE_FUNCTION
+        elif kind not in _FREE_ON_A_TAPE:
+            tape += _ROW + work * (_TAPE_ELEMENT if work <= _CACHED else _UNCACHED_ELEMENT)
+        plain += alone
+        fused += work * _FUSED_ELEMENT if kind in _FUSED else alone
+    return min(plain, fused) - tape
 
 
-def repays_flattening(operations: int, calls: int) -> bool:
-    return calls >= _FEWEST_CALLS and gain_by_flattening(2 * operations, calls) > 0
+def gain_by_joining_moves(count: int) -> float:
+    """The same for a block whose calls of NumPy only move so many values in and out."""
+    return _STEP + count * (_INSTRUCTION - 2 * _ROW)
+
+
+def repays_joining(gain: float, passed: int) -> bool:
+    """Whether a run is worth an array tape, which copies the `passed` elements in and out."""
+    return gain - 2 * passed * _ELEMENT > _WORTH_JOINING
+
+
+def _kind(instruction: Instruction) -> str:
+    return instruction.form.kind if instruction.form else ""
 
 
 def _runs(past: int, coming: int) -> int:

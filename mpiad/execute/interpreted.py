@@ -9,10 +9,11 @@ import numpy as np
 
 from mpiad import transform
 from mpiad.execute import choosing
+from mpiad.execute.arrays import instructions
+from mpiad.execute.arrays.writing import Operand, Writer
 from mpiad.execute.block import Block, Flags, ForwardBackward, Pairing, Tangent
-from mpiad.execute.interpreter import Code, elements, flows, fused, sweeps
+from mpiad.execute.interpreter import Code, flows, fused, sweeps
 from mpiad.execute.interpreter.code import Instruction
-from mpiad.execute.slots import Writer
 from mpiad.transform import Care
 from mpiad.transform.special import shaking
 
@@ -64,12 +65,13 @@ class Interpreted(Block):
         return choosing.overhead(self._code, self._fused._order)
 
     @cached_property
-    def as_elements(self) -> tuple[int, int] | None:  # type: ignore[override]
-        count = elements.count(self._code)
-        return None if count is None else (count, 3 + len(self._code.instructions))
+    def on_an_array_tape(self) -> tuple[int, float] | None:  # type: ignore[override]
+        code = self._code
+        gain = choosing.gain_by_joining(code) if instructions.can_be_written(code) else 0
+        return (len(code.instructions), gain) if gain > 0 else None
 
-    def on_slots(self, writer: Writer) -> ForwardBackward:
-        return elements.on_slots(self._code, writer)
+    def write(self, writer: Writer, inputs: list[Operand]) -> Sequence[Operand]:
+        return instructions.written(self._code, writer, inputs)
 
     @cached_property
     def _saving(self) -> float:

@@ -9,11 +9,11 @@ from functools import cached_property, partial
 from typing import Any
 
 from mpiad.execute import choosing
+from mpiad.execute.arrays.writing import Operand, Writer
 from mpiad.execute.block import Block, Flags, ForwardBackward, Pairing, Repeatable, Tangent
 from mpiad.execute.interpreted import Interpreted
 from mpiad.execute.interpreter import Code
 from mpiad.execute.interpreter.lengths import Lengths, plain
-from mpiad.execute.slots import Writer
 from mpiad.transform import Care, Replication, Tail
 
 
@@ -114,11 +114,11 @@ class Resized(Block):
         return self._own.overhead
 
     @property
-    def as_elements(self) -> tuple[int, int] | None:  # type: ignore[override]
-        return self._own.as_elements
+    def on_an_array_tape(self) -> tuple[int, float] | None:  # type: ignore[override]
+        return self._own.on_an_array_tape
 
-    def on_slots(self, writer: Writer) -> ForwardBackward:
-        return self._own.on_slots(writer)
+    def write(self, writer: Writer, inputs: list[Operand]) -> Sequence[Operand]:
+        return self._own.write(writer, inputs)
 
     def tangent(self, active: Flags, seeded: Flags, care: Care) -> Tangent | None:
         return self._own.tangent(active, seeded, care)

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from mpiad import transform
-from mpiad.execute import cotangents
-from mpiad.execute.block import Block, Flags, ForwardBackward, InPlace, never_reversed
-from mpiad.execute.slots import OPERATIONS, Writer
+from mpiad.abi import SCALAR_OPERATIONS as OPERATIONS
+from mpiad.execute import choosing, cotangents
+from mpiad.execute.arrays.writing import Operand, Writer
+from mpiad.execute.block import Block, Flags, ForwardBackward, InPlace
 from mpiad.runtime import native
 from mpiad.transform.special import shaking
 from mpiad.typing import Array, TapeNumber
@@ -80,7 +81,8 @@ class Scalars(Block):
             store.base: number for number, store in enumerate(stores) if store.base is not None
         }
         if not any(store.decisions for store in stores):
-            self.as_elements = len(code), 4 * (len(loads) + len(stores))
+            moves = len(loads) + len(stores)
+            self.on_an_array_tape = 2 * moves + 2, choosing.gain_by_joining_moves(moves)
         if (code[:, 0] == OPERATIONS.index("single")).any():
             self.epsilon = float(np.finfo(np.float32).eps)
 
@@ -147,7 +149,7 @@ class Scalars(Block):
             self._forward,
             lambda tape, values, bars: self._backward(numbers, stores, care, values, bars),
             residual_bytes=8 * len(self._code),
-            in_place=self._in_place(),
+            in_place=InPlace(list(self._heirs), (), range(len(self._stores))),
         )
 
     def _forward(
@@ -167,19 +169,19 @@ class Scalars(Block):
         """Fill in the slots that are not given."""
         _call("forward", self._code, values)
 
-    def on_slots(self, writer: Writer) -> ForwardBackward:
-        def sweep(tape: TapeNumber, inputs: list[Array]) -> tuple[list[np.ndarray], None]:
-            arrays = list(map(np.asarray, inputs))
-            known = []
-            for array, (_, dtype, slots, positions) in zip(arrays, self._loads):
-                taken = array.flat[positions]
-                known.append((slots, taken if dtype.kind == "f" else writer.constant(taken)))
-            return self._results(writer.copy(self._code, self._constants, known), arrays), None
-
-        return ForwardBackward(sweep, never_reversed, in_place=self._in_place())
-
-    def _in_place(self) -> InPlace:
-        return InPlace(list(self._heirs), (), range(len(self._stores)))
+    def write(self, writer: Writer, inputs: list[Operand]) -> list[Operand]:
+        values, numbers = writer.new((len(self._code),)), np.array([*self._constants.values()])
+        writer.pick(values, list(self._constants), numbers, np.arange(len(numbers)))
+        for x, load in zip(inputs, self._loads):
+            writer.pick(values, load.slots, x, load.positions)
+        writer.run_flat_tape(values, self._code)
+        results: list[Operand] = []
+        for _, slots, base, positions, _ in self._stores:
+            stored = writer.picked(values, slots)
+            if base is not None:
+                stored = writer.scattered(inputs[base], stored, positions, adds=False)
+            results.append(stored)
+        return results
 
     def _results(self, values: np.ndarray, arrays: list[np.ndarray]) -> list[np.ndarray]:
         results = []
@@ -188,8 +190,7 @@ class Scalars(Block):
                 numbers = values.tolist()
                 results.append(np.array(all(decision.holds(numbers) for decision in decisions)))
             elif base is None:
-                are_numbers = values.dtype.kind == "f"  # And not another tape's slots.
-                results.append(np.asarray(values[slots], dtype if are_numbers else None))
+                results.append(np.asarray(values[slots], dtype))
             else:
                 is_heir = self._heirs[base] == number
                 results.append(arrays[base] if is_heir else np.array(arrays[base], order="C"))

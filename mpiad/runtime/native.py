@@ -37,6 +37,7 @@ def library() -> ctypes.CDLL:
                 f"mpiad cannot load its native library: {error}\nInstall mpiad again with pip."
             ) from None
     loaded.mpiad_text.restype = ctypes.c_char_p
+    loaded.mpiad_arrays_plan.restype = ctypes.c_void_p
     return loaded
 
 

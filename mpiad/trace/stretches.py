@@ -19,8 +19,9 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 import jax.numpy as jnp
 import numpy as np
 
+from mpiad.abi import SCALAR_OPERATIONS as OPERATIONS
 from mpiad.errors import Site
-from mpiad.execute import OPERATIONS, Decision, Load, Scalars, Store
+from mpiad.execute import Decision, Load, Scalars, Store
 from mpiad.trace import regions, tape_ops
 from mpiad.trace.sites import SITES
 from mpiad.trace.tape import CUT, Marker, Node, Op, Tape, Value

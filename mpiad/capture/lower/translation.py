@@ -30,6 +30,7 @@ from mpiad.execute.interpreter import (
     parts,
     products,
 )
+from mpiad.execute.interpreter.code import Form
 from mpiad.rules import Collective, Context
 from mpiad.trace import regions, tape_ops
 from mpiad.trace.spans import BodyStep
@@ -40,6 +41,7 @@ from mpiad.typing import Array, Shape
 Source = int | tuple[int, ...]
 
 _BOOLEAN = np.dtype(bool)
+_GUARD = Form("guard")
 _UFUNCS = {function: ufunc for ufunc, function in ufunc_table.JAX.items()}
 # A stretch uses these under JAX's own names.
 _UFUNCS |= {
@@ -233,6 +235,12 @@ def _dense_product(
     return moves.transpose(code, product, order)
 
 
+def _guard(code: Code, earlier: Variable, value: Variable, expected: Variable) -> Variable:
+    is_of_a_mask = value.dtype == bool and value.shape == expected.shape
+    operands, form = (earlier, value, expected), _GUARD if is_of_a_mask else None
+    return code.emit(_holds, operands, (), _BOOLEAN, work=value.size // 4, form=form)
+
+
 def _holds(earlier: ndarray, value: ndarray, expected: ndarray) -> np.bool_:
     if not value.shape and not expected.shape and value == expected:  # As most guards are.
         return np.bool_(earlier)
@@ -325,9 +333,7 @@ _RULES: dict[Callable[..., object], Callable[..., Variable | list[Variable] | No
     tape_ops.failing_guard: lambda code, holds: code.constant(False, bool),
     tape_ops.from_pairs: moves.from_pairs,
     tape_ops.gather: parts.gather,
-    tape_ops.guard: lambda code, *operands: code.emit(
-        _holds, operands, (), _BOOLEAN, work=operands[1].size // 4
-    ),
+    tape_ops.guard: _guard,
     tape_ops.join: lambda code, *items: compositions.concatenate(code, items, None),
     tape_ops.reshape: moves.reshape,
     tape_ops.scatter: _scatter,

@@ -87,16 +87,18 @@ class PostOrWait(NamedTuple):
 
 
 class Form(NamedTuple):
-    """What an instruction does, so that `fused` and `elements` can do it too."""
+    """What an instruction does, so that a fused loop or an array tape can do it too."""
 
     kind: str
     detail: Any = None
 
 
-MOVE = Form("move")  # Its result has only elements of its inexact operands.
-SUMS = Form(
-    "sums"
-)  # Each element of its result adds up terms, in a way that no loop or flat tape does.
+# The kinds whose results have only elements of their inexact operands, and which no loop fuses.
+MOVES = frozenset(
+    {"concatenate", "flip", "part", "put", "roll", "stack", "transpose", "write_part"}
+)
+# Each element of its result adds up terms, in a way that no loop or array tape does.
+SUMS = Form("sums")
 
 
 class Instruction(NamedTuple):

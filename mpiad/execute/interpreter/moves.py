@@ -12,7 +12,6 @@ from numpy.typing import ArrayLike
 
 from mpiad.execute.cotangents import Cotangent, owned, wide
 from mpiad.execute.interpreter.code import (
-    MOVE,
     Code,
     Form,
     Gives,
@@ -152,12 +151,14 @@ def transpose(code: Code, x: Variable, order: Sequence[int]) -> Variable:
     def back(bar: ndarray) -> ndarray:
         return bar.transpose(inverse)
 
-    return code.linear(lambda x: x.transpose(order), x, shape, back, Memory.VIEW, form=MOVE)
+    form = Form("transpose", order)
+    return code.linear(lambda x: x.transpose(order), x, shape, back, Memory.VIEW, form=form)
 
 
 def flip(code: Code, x: Variable, axes: Shape) -> Variable:
     flipped = functools.partial(np.flip, axis=axes)
-    return code.linear(flipped, x, x.shape, flipped, Memory.VIEW, form=MOVE) if axes else x
+    form = Form("flip", axes)
+    return code.linear(flipped, x, x.shape, flipped, Memory.VIEW, form=form) if axes else x
 
 
 def roll(
@@ -171,7 +172,7 @@ def roll(
     def pull(number: int, care: Care) -> Pull | None:
         return None if number else Pull(back, (steps.slot,))
 
-    form = None if steps.is_inexact else MOVE
+    form = None if steps.is_inexact else Form("roll", axis)
     return code.emit(
         lambda x, steps: np.roll(x, steps, axis), (x, steps), x.shape, x.dtype, pull, form=form
     )
@@ -214,8 +215,9 @@ def concatenate(code: Code, parts: Sequence[Variable], axis: int) -> Variable:
         return Pull(lambda bar: bar[index], (), Gives.SAME)
 
     shape = (*first.shape[:axis], ends[-1], *first.shape[axis + 1 :])
+    form = Form("concatenate", axis)
     return code.emit(
-        lambda *parts: np.concatenate(parts, axis), parts, shape, first.dtype, pull, form=MOVE
+        lambda *parts: np.concatenate(parts, axis), parts, shape, first.dtype, pull, form=form
     )
 
 
@@ -232,7 +234,7 @@ def stack(code: Code, items: Sequence[Variable], axis: int) -> Variable:
         return np.stack(items, axis) if axis else np.array(items)
 
     shape = (*first.shape[:axis], len(items), *first.shape[axis:])
-    return code.emit(stacked, items, shape, first.dtype, pull, form=MOVE)
+    return code.emit(stacked, items, shape, first.dtype, pull, form=Form("stack", axis))
 
 
 def where(code: Code, condition: Variable, a: Variable, b: Variable) -> Variable:

@@ -17,11 +17,11 @@ from numpy import ndarray
 from mpiad.compat.numpy import DATA_FIELD
 from mpiad.execute.cotangents import Cotangent, owned, wide
 from mpiad.execute.interpreter import moves
-from mpiad.execute.interpreter.code import MOVE, Code, Form, Gives, Memory, Pull, Shape, Variable
+from mpiad.execute.interpreter.code import Code, Form, Gives, Memory, Pull, Shape, Variable
 from mpiad.runtime import native
 from mpiad.transform import Care
 
-_GATHER, _SCATTER = Form("gather"), Form("scatter")
+_ADD_AT, _GATHER, _PUT, _SCATTER = map(Form, ("add_at", "gather", "put", "scatter"))
 _TERMS_A_TOTAL, _FEWEST_TOTALS = 32, 64  # With fewer, a native sum does not repay its call.
 _MOST = 0.75  # Of an array. A fused loop writes that much to a new one.
 
@@ -103,9 +103,9 @@ def read_box(code: Code, x: Variable, starts: Variable, box: StridedBox) -> Vari
             return Pull(rearranged, (), Gives.SAME)
         return Pull(added, (starts.slot,), Gives.TOTAL)
 
+    form = Form("part" if is_small or fixed is None else "box", (box, fixed))
     if is_small:
-        return code.emit(read, (x, starts), shape, x.dtype, pull, form=MOVE)
-    form = MOVE if fixed is None else Form("box", (box, fixed))
+        return code.emit(read, (x, starts), shape, x.dtype, pull, form=form)
     if is_whole and tuple(box.order) == (1, 0):
         code.transposes.add(len(code.variables))
     return code.emit(read, (x, starts), shape, x.dtype, pull, Memory.VIEW, form=form)
@@ -144,7 +144,7 @@ def write_box(
     is_most = update.size > _MOST * x.size
     keeps_shapes = frame == x.shape and box.sizes == box.shape == update.shape
     is_plain = fixed and is_most and keeps_shapes and max(box.steps) == 1
-    form = Form("write", (box, fixed)) if is_plain and update.dtype == x.dtype else MOVE
+    form = Form("write" if is_plain and update.dtype == x.dtype else "write_part", (box, fixed))
     return _overwriting(code, write, (x, update, starts), pull, form)
 
 
@@ -203,7 +203,7 @@ def scatter(code: Code, x: Variable, update: Variable, positions: Variable) -> V
             return Pull(_taken, (positions.slot,))
         return Pull(left, (positions.slot,), Gives.SAME)
 
-    return _overwriting(code, write, (x, update, positions), pull, MOVE)
+    return _overwriting(code, write, (x, update, positions), pull, _PUT)
 
 
 def scatter_add(code: Code, x: Variable, update: Variable, positions: Variable) -> Variable:
@@ -216,7 +216,7 @@ def scatter_add(code: Code, x: Variable, update: Variable, positions: Variable) 
         return Pull(_taken, (positions.slot,)) if number else Pull(np.asarray, (), Gives.SAME)
 
     # A fused scatter copies `x`, so it pays only for a large update.
-    form = _SCATTER if update.shape == positions.shape and 2 * update.size >= x.size else None
+    form = _SCATTER if update.shape == positions.shape and 2 * update.size >= x.size else _ADD_AT
     return _overwriting(code, add, (x, update, positions), pull, form)
 
 
@@ -241,7 +241,7 @@ def _overwriting(
     write: Callable[[ndarray, ndarray, ndarray], ndarray],
     operands: tuple[Variable, Variable, Variable],
     pull: Callable[[int, Care], Pull],
-    form: Form | None,
+    form: Form,
 ) -> Variable:
     """Add an instruction that puts its second operand into its first, in place."""
     x, update, _ = operands

@@ -32,7 +32,7 @@ import numpy as np
 from mpiad import abi
 from mpiad.compat.numpy import DATA_FIELD
 from mpiad.execute.interpreter.code import Shape, Variable
-from mpiad.execute.interpreter.fused.windows import Window, merged
+from mpiad.execute.interpreter.windows import Window, merged
 from mpiad.runtime import native
 
 TYPES = list(abi.LOOP_TYPES)  # NumPy's codes for them.

@@ -10,7 +10,7 @@ import numpy as np
 from mpiad.execute.cotangents import Cotangent, owned, plus
 from mpiad.execute.interpreter.code import Instruction, Variable
 from mpiad.execute.interpreter.fused.assembly import Assembler
-from mpiad.execute.interpreter.fused.windows import Window, positions
+from mpiad.execute.interpreter.windows import Window, positions
 
 
 class Ending:

@@ -20,7 +20,7 @@ from mpiad.execute.interpreter.code import Form, Instruction, Memory, Shape, Var
 from mpiad.execute.interpreter.fused.assembly import Assembler
 from mpiad.execute.interpreter.fused.endings import ENDINGS, Ending
 from mpiad.execute.interpreter.fused.formulas import POINTWISE, SlopeInputs
-from mpiad.execute.interpreter.fused.windows import Window, positions
+from mpiad.execute.interpreter.windows import Window, positions
 from mpiad.transform import Care
 
 _DOUBLE = np.dtype(float)

@@ -11,7 +11,7 @@ from mpiad.execute.interpreter.fused import assembly
 from mpiad.execute.interpreter.fused.endings import ENDINGS
 from mpiad.execute.interpreter.fused.formulas import POINTWISE
 from mpiad.execute.interpreter.fused.nest import Nest
-from mpiad.execute.interpreter.fused.windows import Window
+from mpiad.execute.interpreter.windows import Window
 
 _VIEWS = ("box", "broadcast", "reshape", "slice")
 _MOST_MEMBERS = 100

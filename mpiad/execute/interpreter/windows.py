@@ -1,6 +1,8 @@
 """Strided parts of arrays that are in C order. Offsets and strides are counted in elements."""
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -37,6 +39,8 @@ class Window(NamedTuple):
 
     def reshaped(self, shape: Shape) -> "Window | None":
         """The same elements with another shape, or None if that would take a copy."""
+        if not shape:
+            return Window(self.array, self.offset, (), ())
         runs = [(length, stride) for length, (stride,) in merged(self.shape, [self.strides])]
         strides = []
         left, stride = 1, 0  # What is left of the current run, and its next stride.
@@ -58,21 +62,32 @@ class Window(NamedTuple):
             return self.broadcast(shape)
         if form.kind == "slice":
             axis, start = form.detail
-            strides = tuple([stride * (length > 1) for length, stride in zip(shape, self.strides)])
-            return Window(self.array, self.offset + start * self.strides[axis], shape, strides)
+            return self.sliced(axis, start, shape[axis])
         return self.boxed(*form.detail)
 
+    def sliced(self, axis: int, start: int, length: int) -> "Window":
+        array, offset, shape, strides = self
+        return Window(
+            array,
+            offset + start * strides[axis],
+            (*shape[:axis], length, *shape[axis + 1 :]),
+            (*strides[:axis], strides[axis] * (length > 1), *strides[axis + 1 :]),
+        )
+
     def boxed(self, box: StridedBox, starts: Sequence[int]) -> "Window | None":
-        if (frame := self.reshaped(box.frame)) is None:
-            return None
-        offset = frame.offset + sum([at * stride for at, stride in zip(starts, frame.strides)])
-        steps = [stride * step for stride, step in zip(frame.strides, box.steps)]
+        frame = self.reshaped(box.frame)
+        return frame and frame.cut(box, starts).reshaped(box.shape)
+
+    def cut(self, box: StridedBox, starts: Sequence[int]) -> "Window":
+        """A box of a window that has the shape of its frame, with the axes in the box's order."""
+        sizes = box.sizes
+        offset = self.offset + sum(map(operator.mul, starts, self.strides))
+        steps = [s * step if n > 1 else 0 for s, step, n in zip(self.strides, box.steps, sizes)]
         for axis in box.flipped:
-            offset += (box.sizes[axis] - 1) * steps[axis]
+            offset += (sizes[axis] - 1) * steps[axis]
             steps[axis] = -steps[axis]
-        sizes = tuple([box.sizes[axis] for axis in box.order])
-        strides = tuple([steps[axis] for axis in box.order])
-        return Window(self.array, offset, sizes, strides).reshaped(box.shape)
+        shape = tuple([sizes[axis] for axis in box.order])
+        return Window(self.array, offset, shape, tuple([steps[axis] for axis in box.order]))
 
 
 def positions(x: Variable) -> Window:
@@ -80,6 +95,7 @@ def positions(x: Variable) -> Window:
     return Window.whole(x._replace(dtype=np.dtype(np.int64)))
 
 
+@functools.lru_cache(maxsize=1 << 10)
 def _dense(shape: Shape) -> Shape:
     return tuple([math.prod(shape[axis + 1 :]) * (length > 1) for axis, length in enumerate(shape)])
 

@@ -1,4 +1,4 @@
-"""Replayed loops over short arrays, which run as one flat tape of single numbers."""
+"""Replayed loops which run as one array tape."""
 
 import numpy as np
 import pytest
@@ -6,18 +6,16 @@ from support import comm, left, random, right, score, weighted
 from test_tiers import by_columns, by_entries, eliminating, of_many_kinds, scrambling
 
 import mpiad
-from mpiad.execute import flattening
+from mpiad.execute.arrays.joining import Joining
 from mpiad.execute.interpreter import sweeps
 
 pytestmark = pytest.mark.tiers
 
 
 @pytest.fixture
-def flat_tapes(monkeypatch):
-    made, make = [], flattening._as_one
-    monkeypatch.setattr(
-        flattening, "_as_one", lambda run, *others: made.append(len(run)) or make(run, *others)
-    )
+def tapes(monkeypatch):
+    made, make = [], Joining._as_one
+    monkeypatch.setattr(Joining, "_as_one", lambda *args: made.append(len(args[1])) or make(*args))
     return made
 
 
@@ -83,23 +81,23 @@ def moved_about(a):
         *((fn, (14, 14)) for fn in (by_entries, rows_and_elements, moved_about)),
     ],
 )
-def test_loops_over_short_slices(fn, shape, flat_tapes, compilations):
+def test_loops_over_short_slices(fn, shape, tapes, compilations):
     assert_replays(fn, shape)
-    assert flat_tapes
+    assert tapes
     assert not compilations
 
 
-def test_blocks_that_have_no_flat_form_stay():
+def test_blocks_that_have_no_rows_stay():
     assert_replays(of_many_kinds, (14, 14))
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_writes_in_place_leave_what_is_still_needed(seed, flat_tapes):
+def test_writes_in_place_leave_what_is_still_needed(seed, tapes):
     assert_replays(scrambling(seed, 6, is_cut_by_tests=False), (6, 6), (6, 6))
-    assert flat_tapes
+    assert tapes
 
 
-def test_an_infinity_that_only_the_auxiliary_data_has_leaves_the_replay_alone(flat_tapes):
+def test_an_infinity_that_only_the_auxiliary_data_has_leaves_the_replay_alone(tapes):
     def fn(x):
         a, note = x.copy(), 0.0
         for i in range(1, len(x)):
@@ -111,19 +109,19 @@ def test_an_infinity_that_only_the_auxiliary_data_has_leaves_the_replay_alone(fl
     gradient = mpiad.grad(fn, has_aux=True, jit=True)
     first, *later = (gradient(np.linspace(0.1, 0.9, 40))[0] for _ in range(4))
     np.testing.assert_allclose(later, [first] * 3)
-    assert flat_tapes
+    assert tapes
     assert mpiad.stats(gradient).recorded == 1
 
 
 @pytest.mark.ranks(3)
-def test_between_messages_and_beside_a_rank_with_too_little_memory(flat_tapes):
+def test_between_messages_and_beside_a_rank_with_too_little_memory(tapes):
     def fn(a):
         for _ in range(2):
             a = comm.sendrecv(a * by_entries(a) / 1e4, right, source=left)
         return score(a)
 
     assert_replays(fn, (9, 9), memory=1e9 if comm.rank else 1e4)
-    assert bool(flat_tapes) == bool(comm.rank)
+    assert bool(tapes) == bool(comm.rank)
 
 
 def test_a_replayed_triangle_takes_as_few_calls_at_any_size(monkeypatch):

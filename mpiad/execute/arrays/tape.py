@@ -1,0 +1,142 @@
+"""The block that runs an array tape."""
+
+import ctypes
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import compress
+
+import numpy as np
+
+from mpiad.compat.numpy import DATA_FIELD
+from mpiad.execute import cotangents
+from mpiad.execute.arrays.writing import WrittenTape
+from mpiad.execute.block import Block, Flags, ForwardBackward, InPlace
+from mpiad.execute.cotangents import Cotangent
+from mpiad.runtime import native
+from mpiad.transform import Care, Replication, Tail
+from mpiad.typing import Array, Shape, TapeNumber
+
+_DOUBLE = np.dtype(float)
+_SPARE = 8  # Doubles, with which the native library aligns its memory.
+_UNUSED = np.empty(0)
+_ONLY_RECORDED = "the analyses read the blocks that were recorded"
+
+
+class _Request(ctypes.Structure):
+    """The `Request` of native/array_plan.cc."""
+
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("rows", "sizes", "table", "flags")),
+        *((name, ctypes.c_int64) for name in ("words", "buffers", "inputs", "outputs")),
+        *((name, ctypes.c_int64) for name in ("is_watchful", "kept", "scratch", "is_undone")),
+    )
+
+
+class ArrayTape(Block):
+    """A written tape, with inputs of these shapes and results of these dtypes."""
+
+    def __init__(self, tape: WrittenTape, inputs: list[Shape], dtypes: list[np.dtype]) -> None:
+        self._inputs = len(inputs)
+        self._plan = cache(lambda *flags: _Plan(tape, inputs, dtypes, *flags).sweeps())
+
+    def useful(self, seeded: Flags) -> Flags:
+        return (any(seeded),) * self._inputs
+
+    def replication(
+        self, inputs: tuple[Replication, ...], members: tuple[int, ...]
+    ) -> Sequence[Replication]:
+        raise AssertionError(_ONLY_RECORDED)
+
+    def tail(self, results: Sequence[int]) -> Tail:
+        raise AssertionError(_ONLY_RECORDED)
+
+    def forward_backward(self, active: Flags, seeded: Flags, care: Care) -> ForwardBackward:
+        return self._plan(active, seeded, care is Care.WATCHFUL)
+
+
+@dataclass
+class _Kept:
+    memory: np.ndarray
+    inputs: list[np.ndarray]  # Those that are still needed.
+    is_spent: bool = False  # Whether a backward sweep has undone the writes to the memory.
+
+
+class _Plan:
+    """The two sweeps, for one choice of active inputs, seeded results and care."""
+
+    def __init__(
+        self,
+        tape: WrittenTape,
+        inputs: list[Shape],
+        dtypes: list[np.dtype],
+        active: Flags,
+        seeded: Flags,
+        is_watchful: bool,
+    ) -> None:
+        self._tape = tape
+        self._inputs = inputs
+        self._dtypes = dtypes
+        self._active = active
+        self._seeded = seeded
+        flags = np.array([False, *active, *seeded])
+        addresses = (x.ctypes.data for x in (tape.rows, tape.sizes, tape.table, flags))
+        counts = len(tape.rows), len(tape.sizes), len(active), len(seeded)
+        self._needs = _Request(*addresses, *counts, is_watchful)
+        library = native.library()
+        self._handle = ctypes.c_void_p(library.mpiad_arrays_plan(ctypes.byref(self._needs)))
+        if not self._handle:
+            raise MemoryError
+        weakref.finalize(self, library.mpiad_arrays_free, self._handle)
+        self._reads = flags[1 : 1 + len(active)].tolist()
+
+    def sweeps(self) -> ForwardBackward:
+        held = [*compress(range(len(self._reads)), self._reads)]
+        in_place = InPlace((), held, range(len(self._seeded)))
+        size = _DOUBLE.itemsize * self._needs.kept
+        return ForwardBackward(self._forward, self._backward, self._reads, size, None, in_place)
+
+    def _forward(self, _: TapeNumber, given: list[Array]) -> tuple[list[np.ndarray], _Kept]:
+        inputs = list(map(_dense, given))
+        memory = np.empty(self._needs.kept + _SPARE)
+        outputs = self._outputs(memory, inputs)
+        kept = _Kept(memory, [x if flag else _UNUSED for x, flag in zip(inputs, self._reads)])
+        return [x.astype(dtype, copy=False) for x, dtype in zip(outputs, self._dtypes)], kept
+
+    def _outputs(self, memory: np.ndarray, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        outputs = list(map(np.empty, self._tape.outputs))
+        self._run(False, memory, [*inputs, *outputs])
+        return outputs
+
+    def _backward(self, _: TapeNumber, kept: _Kept, given: list[Cotangent]) -> list[Cotangent]:
+        if kept.is_spent:
+            self._outputs(kept.memory, kept.inputs)
+        kept.is_spent = bool(self._needs.is_undone)
+        remaining = iter(given)
+        bars = [
+            _dense(np.zeros(shape) if (bar := next(remaining)) is None else bar)
+            if flag
+            else _UNUSED
+            for shape, flag in zip(self._tape.outputs, self._seeded)
+        ]
+        totals = [
+            _dense(cotangents.owned(next(remaining), shape, _DOUBLE)) if flag else _UNUSED
+            for shape, flag in zip(self._inputs, self._active)
+        ]
+        # The outputs and the constants' cotangent have their places, and are not touched.
+        unused = [_UNUSED] * (len(bars) + 1)
+        self._run(True, kept.memory, [*kept.inputs, *unused, *totals, *bars])
+        return [*compress(totals, self._active)]
+
+    def _run(self, is_backward: bool, memory: np.ndarray, others: list[np.ndarray]) -> None:
+        bases = [memory, np.empty(self._needs.scratch + _SPARE), self._tape.constants, *others]
+        holders = (ctypes.c_void_p * len(bases))(*map(id, bases))
+        run = native.library().mpiad_arrays_run
+        run(self._handle, is_backward, holders, len(bases), DATA_FIELD)
+
+
+def _dense(x: Array) -> np.ndarray:
+    """Doubles in C order, as the native library reads them."""
+    dense = np.asarray(x, _DOUBLE, "C")
+    return dense if dense.flags.aligned else dense.copy()

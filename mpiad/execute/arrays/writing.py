@@ -1,0 +1,234 @@
+"""Writing the rows of an array tape, whose form `native/array_plan.cc` describes.
+
+An array is stood for by a window of a *buffer*. Masks are buffers of zeros and ones.
+
+A block's values never change, but the tape writes in place. So each write makes a new *version* of
+its buffer, and a window belongs to one version. If a window is read after its version has been
+overwritten, a copy of it is inserted just before that write. The common case, in which nothing
+looks back, then copies nothing and needs no analysis.
+"""
+
+import array
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from mpiad.abi import ARRAY_OPERATIONS
+from mpiad.execute.interpreter.code import Variable
+from mpiad.execute.interpreter.parts import StridedBox
+from mpiad.execute.interpreter.windows import Window
+from mpiad.typing import Shape
+
+# What stands for a block's input or result. An array is a constant of the tape.
+Operand = Window | np.ndarray
+
+_NUMBERS = {name: number for number, name in enumerate(ARRAY_OPERATIONS)}
+_DOUBLE = np.dtype(float)
+_STRIDED = -1  # In place of the start of a view's positions in the table.
+
+
+class WrittenTape(NamedTuple):
+    rows: np.ndarray
+    sizes: np.ndarray  # Of the buffers.
+    table: np.ndarray  # Positions, and the code of flat tapes.
+    constants: np.ndarray
+    outputs: Sequence[Shape]
+
+
+class Writer:
+    """A tape that is being written, which has inputs and outputs of these shapes."""
+
+    def __init__(self, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> None:
+        self._sizes: list[int] = []  # By buffer.
+        self._buffers: list[int] = []  # By version, which is the slot of a window's array.
+        # The rows. Each write begins a new part, so that copies can be put before it.
+        self._parts = [array.array("q")]
+        self._overwritten: dict[int, array.array[int]] = {}  # By version, the part before that.
+        self._copies: dict[Window, Window] = {}
+        self._table = array.array("i")
+        self._constants = array.array("d", [0])
+        self._known: dict[int, tuple[ArrayLike, Window]] = {}  # Constants, by their identity.
+        self._zero = self.new(())
+        self.inputs = list(map(self.new, inputs))
+        self._outputs = list(map(self.new, outputs))
+        self._callers = len(self._sizes)
+
+    def finish(self, results: Sequence[Operand]) -> WrittenTape:
+        for output, result in zip(self._outputs, results):
+            self.fill(output, result)
+        rows = np.frombuffer(b"".join(self._parts), np.int64)
+        table, constants = np.array(self._table, np.int32), np.array(self._constants)
+        shapes = [output.shape for output in self._outputs]
+        return WrittenTape(rows, np.array(self._sizes, np.int64), table, constants, shapes)
+
+    def new(self, shape: Shape) -> Window:
+        """A buffer whose elements have no values yet."""
+        self._buffers.append(len(self._sizes))
+        self._sizes.append(math.prod(shape))
+        return Window.whole(Variable(len(self._buffers) - 1, shape, _DOUBLE))
+
+    def zeros(self, shape: Shape) -> Window:
+        return self._zero.broadcast(shape)
+
+    def window(self, x: Window | ArrayLike) -> Window:
+        """The window itself, or that of a constant."""
+        if isinstance(x, Window):
+            return x
+        if id(x) not in self._known:
+            numbers = np.asarray(x, float)
+            dense = Window.whole(Variable(self._zero.array.slot, numbers.shape, _DOUBLE))
+            self._known[id(x)] = x, dense._replace(offset=len(self._constants))
+            self._constants.frombytes(numbers.tobytes())
+        return self._known[id(x)][1]
+
+    def reshaped(self, x: Operand, shape: Shape) -> Window:
+        x = self.window(x)
+        if x.shape == shape:
+            return x
+        return x.reshaped(shape) or self.reshaped(self.apply("given", x.shape, x), shape)
+
+    def boxed(self, x: Operand, box: StridedBox, starts: Sequence[int]) -> Window:
+        """A box of `x`, with the box's own shape."""
+        return self.reshaped(self.reshaped(x, box.frame).cut(box, starts), box.shape)
+
+    def apply(self, operation: str, shape: Shape, *operands: Window | ArrayLike) -> Window:
+        """An elementwise operation, whose operands broadcast to this shape."""
+        result = self.new(shape)
+        self._add(operation, shape, result, *[self._current(self.window(x)) for x in operands])
+        return result
+
+    def fill(self, part: Window, source: Operand) -> None:
+        """Give a part of a new buffer its first values."""
+        self._add("given", part.shape, part, self._current(self.window(source)))
+
+    def summed(self, loop: Shape, kept: Shape, *factors: Window) -> Window:
+        """The sum of one or two factors' products over `loop`, along the axes that `kept` has not.
+
+        The factors broadcast to `loop`, and `kept` is the result's shape, with ones for those axes.
+        """
+        if 0 in loop:
+            return self.zeros(kept)
+        result = self.new(kept)
+        operation = "sum" if len(factors) == 1 else "contract"
+        self._add(operation, loop, result, *map(self._current, factors))
+        return result
+
+    def written(
+        self, x: Operand, update: Operand, box: StridedBox, starts: Sequence[int]
+    ) -> Window:
+        """`x` with a box replaced."""
+        x = self.window(x)
+        whole = self._writable(self.reshaped(x, box.frame))
+        part = whole.cut(box, starts)
+        source = self._source(self.reshaped(update, part.shape), whole)
+        after = self._next_version(whole)
+        self._add("write", part.shape, part, source)
+        return self.reshaped(after, x.shape)
+
+    def picked(self, x: Operand, positions: ArrayLike) -> Window:
+        """The elements at these positions of the flattened `x`."""
+        positions = np.asarray(positions)
+        result = self.new((positions.size,))
+        self.pick(result, None, x, positions)
+        return self.reshaped(result, positions.shape)
+
+    def pick(self, new: Window, places: ArrayLike | None, x: Operand, positions: ArrayLike) -> None:
+        """Give a new buffer such elements, in order or at some places."""
+        self._add_pick("pick", new, places, self._current(self.window(x)), positions)
+
+    def scattered(self, x: Operand, update: Operand, positions: ArrayLike, adds: bool) -> Window:
+        """`x` with the update written or added at these positions."""
+        positions, update = np.asarray(positions), self.window(update)
+        if not positions.size:
+            return self.window(x)
+        whole = self._writable(self.window(x))
+        terms = self.reshaped(update.broadcast(positions.shape), (positions.size,))
+        source = self._source(terms, whole)
+        after = self._next_version(whole)
+        self._add_pick("add_at" if adds else "put", whole, positions, source, None)
+        return after
+
+    def run_flat_tape(self, slots: Window, code: np.ndarray) -> None:
+        """Fill in a new buffer, in which the given slots have their values."""
+        view = self._buffers[slots.array.slot], 0, self._in_table(code), 1
+        self._parts[-1].extend((_NUMBERS["flat_tape"], 1, 1, len(code), *view))
+
+    def _add(self, operation: str, shape: Shape, *views: Window) -> None:
+        self._parts[-1].extend(self._row(operation, shape, views))
+
+    def _row(self, operation: str, shape: Shape, views: Sequence[Window]) -> list[int]:
+        if 0 in shape:
+            return []
+        words = [_NUMBERS[operation], len(shape), len(views), *shape]
+        for version, offset, _, strides in views:
+            words += self._buffers[version.slot], offset, _STRIDED
+            words += itertools.repeat(0, len(shape) - len(strides))
+            words += strides
+        return words
+
+    def _add_pick(
+        self,
+        operation: str,
+        result: Window,
+        places: ArrayLike | None,
+        source: Window,
+        positions: ArrayLike | None,
+    ) -> None:
+        if not (count := np.size(np.asarray(places if positions is None else positions))):
+            return
+        words = [_NUMBERS[operation], 1, 2, count]
+        for view, chosen in ((result, places), (source, positions)):
+            words += self._buffers[view.array.slot], view.offset
+            if chosen is None:
+                words += _STRIDED, view.strides[0]
+            else:
+                words += self._in_table(_offsets(view, np.ravel(chosen))), 0
+        self._parts[-1].extend(words)
+
+    def _in_table(self, integers: np.ndarray) -> int:
+        self._table.frombytes(integers.astype(np.int32).tobytes())
+        return len(self._table) - integers.size
+
+    def _current(self, x: Window) -> Window:
+        """A window that has the values of `x` now."""
+        while (before := self._overwritten.get(x.array.slot)) is not None:
+            if x not in self._copies:
+                distinct = tuple([n if stride else 1 for n, stride in zip(x.shape, x.strides)])
+                copy = self.new(distinct)
+                before.extend(self._row("given", distinct, (copy, x)))
+                self._copies[x] = copy._replace(shape=x.shape)
+            x = self._copies[x]
+        return x
+
+    def _writable(self, x: Window) -> Window:
+        """A window with the values of `x`, which is all of a buffer that may be overwritten."""
+        x = self._current(x)
+        buffer = self._buffers[x.array.slot]
+        distinct = math.prod([n for n, stride in zip(x.shape, x.strides) if stride])
+        is_whole = distinct == math.prod(x.shape) == self._sizes[buffer]
+        return x if is_whole and buffer >= self._callers else self.apply("given", x.shape, x)
+
+    def _source(self, update: Window, target: Window) -> Window:
+        """A window with the update's values, in another buffer than the one that it goes to."""
+        update = self._current(update)
+        is_apart = update.array.slot != target.array.slot
+        return update if is_apart else self.apply("given", update.shape, update)
+
+    def _next_version(self, x: Window) -> Window:
+        """Begin a write to the buffer of `x`, and return that window as it is afterwards."""
+        self._overwritten[x.array.slot] = self._parts[-1]
+        self._parts.append(array.array("q"))
+        self._buffers.append(self._buffers[x.array.slot])
+        return x._replace(array=x.array._replace(slot=len(self._buffers) - 1))
+
+
+def _offsets(x: Window, positions: np.ndarray) -> np.ndarray:
+    """Where these positions of the flattened `x` are. A negative one counts from the end."""
+    positions = positions.astype(np.int64) % math.prod(x.shape)
+    if x.is_dense:
+        return positions
+    return np.dot(x.strides, np.unravel_index(positions, x.shape))  # type: ignore[no-any-return]

@@ -1,0 +1,577 @@
+// From the rows of an array tape to the steps of its two sweeps.
+// mpiad/execute/arrays/writing.py writes the rows.
+//
+// A row is a run of words: its operation, the numbers of its axes and of its views, the length of
+// each axis, and then each view. A view is a buffer, an offset, the place of its positions in the
+// table or -1, and a stride for each axis. The first view is the result.
+//
+//   sum, contract   The result has a stride of zero along the axes that are summed over.
+//   pick            A copy along one axis, on which either view may have positions.
+//   write, put      A copy and a pick that overwrite a part of a buffer.
+//   add_at          A pick that adds to a part of a buffer.
+//   flat_tape       It fills in the slots of a buffer. Its "positions" are the tape.
+//
+// Every other row gives elements their first values. The first buffers are the caller's: the
+// constants, which begin with a zero, then the inputs, which are only read, and the outputs. The
+// others are placed here. One that the backward sweep reads is either *kept*, and each later write
+// to it is undone on the way back, or else the views that are read are *saved*. The choice that
+// moves fewer elements is taken. All else is in *scratch* memory, which is used again as soon as
+// possible, and so stays in the processor's cache. A cotangent has the layout of its buffer.
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <cstring>
+#include <initializer_list>
+#include <memory>
+#include <new>
+#include <vector>
+
+#include "array_steps.h"
+
+namespace mpiad::arrays {
+namespace {
+
+constexpr int kMostViews = 4;
+constexpr Index kLine = 8;  // Doubles in a cache line.
+// The bases. The caller's buffers follow, and then their cotangents.
+constexpr Index kKept = 0, kScratch = 1, kCallers = 2;
+
+// A vector that is indexed by signed numbers.
+template <class T>
+struct List : std::vector<T> {
+  explicit List(Index count = 0) : std::vector<T>(static_cast<std::size_t>(count)) {}
+  T& operator[](Index n) { return this->data()[n]; }
+  const T& operator[](Index n) const { return this->data()[n]; }
+  Index Count() const { return static_cast<Index>(this->size()); }
+};
+
+// In a row `base` is a buffer, and in a step it is a base.
+struct View {
+  Index base = 0, offset = 0, positions = -1;
+  std::array<Index, kAxes> strides = {};
+};
+
+struct Parsed {
+  Row operation;
+  int axes, count;
+  std::array<Index, kAxes> lengths;
+  View views[kMostViews];
+
+  explicit Parsed(const Index* words)
+      : operation(static_cast<Row>(words[0])),
+        axes(static_cast<int>(words[1])),
+        count(static_cast<int>(words[2])) {
+    std::copy_n(words + 3, axes, lengths.begin());
+    words += 3 + axes;
+    for (int k = 0; k < count; ++k, words += 3 + axes) {
+      views[k] = {words[0], words[1], words[2]};
+      std::copy_n(words + 3, axes, views[k].strides.begin());
+    }
+  }
+
+  Index Words() const { return 3 + axes + count * (3 + axes); }
+  bool Overwrites() const {
+    return operation == Row::kWrite || operation == Row::kPut || operation == Row::kAddAt;
+  }
+  bool Picks() const {
+    return operation == Row::kPick || operation == Row::kPut || operation == Row::kAddAt;
+  }
+  bool Compares() const { return operation >= Row::kLess && operation <= Row::kNotEqual; }
+
+  // A dense view, from offset zero, with room for the distinct elements of `view`.
+  View Dense(const View& view, Index* size) const {
+    View dense;
+    *size = 1;
+    for (auto axis = static_cast<std::size_t>(axes); axis-- > 0;) {
+      if (view.strides[axis] == 0 && view.positions < 0) continue;
+      dense.strides[axis] = *size;
+      *size *= lengths[axis];
+    }
+    return dense;
+  }
+
+  Index Distinct(const View& view) const {
+    Index size;
+    Dense(view, &size);
+    return size;
+  }
+
+  Index Passes() const {
+    Index passes = 1;
+    for (std::size_t axis = 0; axis < static_cast<std::size_t>(axes); ++axis)
+      passes *= lengths[axis];
+    return passes;
+  }
+
+  // The views that the share of view `k` reads, as bits.
+  int Reads(int k) const {
+    constexpr int kResult = 1, kFirst = 2, kSecond = 4;
+    const int operands = count > 2 ? kFirst | kSecond : kFirst;
+    switch (operation) {
+      case Row::kMultiply:
+      case Row::kContract:
+        return k == 1 ? kSecond : kFirst;
+      case Row::kDivide:
+        return k == 1 ? kSecond : kSecond | kResult;
+      case Row::kWhere:
+        return kFirst;
+      case Row::kSqrt:
+      case Row::kCbrt:
+      case Row::kExp:
+      case Row::kTan:
+      case Row::kPower:
+      case Row::kHypot:
+      case Row::kMaximum:
+      case Row::kMinimum:
+        return operands | kResult;
+      case Row::kGiven:
+      case Row::kAdd:
+      case Row::kSubtract:
+      case Row::kNegative:
+        return 0;
+      default:
+        return operation < Row::kLess ? operands : 0;
+    }
+  }
+};
+
+// What is known of one row. The first three have a bit for each view.
+struct Facts {
+  const Index* words;
+  int moving = 0;  // Whether its buffer can have a derivative, just before the row.
+  int pulled = 0;  // Whether it gets a share of the result's cotangent.
+  int read = 0;    // Whether the backward sweep reads it.
+  bool is_reached = false;
+  Index saved[kMostViews] = {-1, -1, -1, -1};  // Where a copy is, in the kept memory.
+};
+
+struct Buffer {
+  Index size = 0, first_row = -1, last_row = -1;
+  Index first_read = -1;  // The first row whose shares read it.
+  Index cost_of_saving = 0, cost_of_undoing = 0;
+  Index marks = -1;  // Where they start, if it has the slots of a flat tape.
+  bool is_moving = false, is_reached = false, is_kept = false;
+  Index base = -1, offset = 0, bar_base = -1, bar_offset = 0;
+};
+
+// Hands out scratch memory. The piece that came back last goes out first.
+class Scratch {
+ public:
+  Index Take(Index size) {
+    std::vector<Index>& spare = Spare(size);
+    if (spare.empty()) {
+      // The odd line keeps long pieces out of each other's cache sets.
+      const Index rounded = Index{1} << Rank(size), start = top_;
+      top_ += size <= kLine ? kLine : rounded + kLine;
+      return start;
+    }
+    const Index start = spare.back();
+    spare.pop_back();
+    return start;
+  }
+  void Give(Index start, Index size) { Spare(size).push_back(start); }
+  Index Size() const { return top_; }
+
+ private:
+  static int Rank(Index size) {
+    return 64 - __builtin_clzll(static_cast<unsigned long long>(std::max(size, kLine) - 1));
+  }
+  std::vector<Index>& Spare(Index size) { return spare_[Rank(size)]; }
+
+  std::vector<Index> spare_[64];
+  Index top_ = 0;
+};
+
+// Appends steps. It merges their axes, and picks the inner loop.
+class Steps {
+ public:
+  explicit Steps(std::vector<Index>& words) : words_(words) {}
+
+  void Add(Head head, const Parsed& row, std::initializer_list<View> views) {
+    struct Axis {
+      Index length;
+      Index strides[1 + kMostViews];
+    } axes[kAxes];
+    const int operands = static_cast<int>(views.size());
+    const View* view = views.begin();
+    int count = 0;
+    for (std::size_t n = 0; n < static_cast<std::size_t>(row.axes); ++n) {
+      Axis axis = {row.lengths[n], {}};
+      bool merges = count > 0, is_needed = head.adds;
+      for (int k = 0; k < operands; ++k) {
+        axis.strides[k] = view[k].strides[n];
+        merges = merges && axes[count - 1].strides[k] == axis.length * axis.strides[k];
+      }
+      // To store along a stride of zero would only repeat the same work.
+      is_needed |= axis.strides[0] != 0 || head.kernel == Kernel::kPick;
+      if (axis.length == 1 || !is_needed) continue;
+      if (merges) axis.length *= axes[--count].length;
+      axes[count++] = axis;
+    }
+    if (count == 0) axes[count++] = {1, {}};
+    const auto cost = [operands](const Axis& axis) {  // Of an element, with this inner loop.
+      double sum = 20 / static_cast<double>(axis.length);
+      bool is_dense = true;
+      for (int k = 0; k < operands; ++k) {
+        sum += std::abs(axis.strides[k]) >= kLine ? 2 : 0;
+        is_dense &= axis.strides[k] == 0 || axis.strides[k] == 1;
+      }
+      return sum + (is_dense ? 0 : 2);
+    };
+    Axis* inner = std::min_element(axes, axes + count,
+                                   [&](const Axis& a, const Axis& b) { return cost(a) < cost(b); });
+    std::rotate(inner, inner + 1, axes + count);
+    head.axes = static_cast<std::int16_t>(count);
+    head.operands = static_cast<std::int16_t>(operands);
+    std::memcpy(&words_.emplace_back(), &head, sizeof(Head));
+    for (int n = 0; n < count; ++n) words_.push_back(axes[n].length);
+    for (int k = 0; k < operands; ++k) {
+      Words({view[k].base, view[k].offset});
+      for (int n = 0; n < count; ++n) words_.push_back(axes[n].strides[k]);
+    }
+  }
+
+  void Map(Row operation, bool adds, const Parsed& row, const View& target, const View& a,
+           const View& b) {
+    Add({Kernel::kMap, operation, adds, false, 0, 0}, row, {target, a, b});
+  }
+
+  void Copy(bool adds, const Parsed& row, const View& target, const View& source) {
+    if (!row.Picks()) return Map(Row::kGiven, adds, row, target, source, source);
+    Add({Kernel::kPick, Row::kPick, adds, false, 0, 0}, row, {target, source});
+    Words({target.positions, source.positions});
+  }
+
+  void Clear(Index base, Index offset, Index size) {
+    const Index words[] = {static_cast<Index>(Row::kGiven), 1, 1, size, base, offset, -1, 1};
+    const Parsed row(words);
+    Copy(false, row, row.views[0], kZero);
+  }
+
+  void Words(std::initializer_list<Index> words) { words_.insert(words_.end(), words); }
+
+  static constexpr View kZero = {kCallers, 0, -1, {}};
+
+ private:
+  std::vector<Index>& words_;
+};
+
+// mpiad/execute/arrays/tape.py has the same fields.
+struct Request {
+  const Index *rows, *sizes;
+  const std::int32_t* table;
+  std::uint8_t* flags;  // For each of the caller's buffers, whether it is active or seeded.
+  Index words, buffers, inputs, outputs, is_watchful;
+  // The answers, in doubles. An input's flag then says whether the backward sweep needs it.
+  Index kept, scratch, is_undone;
+};
+
+struct Plan {
+  std::vector<Index> forward, backward;
+  List<std::uint8_t> marks;
+  const std::int32_t* table;
+};
+
+class Planner {
+ public:
+  Planner(Request& request, Plan& plan)
+      : request_(request),
+        plan_(plan),
+        callers_(1 + request.inputs + request.outputs),
+        buffers_(request.buffers),
+        forward_(plan.forward),
+        backward_(plan.backward) {
+    for (Index n = 0; n < request.buffers; ++n) buffers_[n].size = request.sizes[n];
+    for (Index n = 0; n < callers_; ++n) {
+      Buffer& buffer = buffers_[n];
+      (n <= request.inputs ? buffer.is_moving : buffer.is_reached) = request.flags[n];
+      buffer.base = kCallers + n;
+      buffer.bar_base = kCallers + callers_ + n;
+    }
+  }
+
+  void Make() {
+    FindWhatMoves();
+    FindWhatIsRead();
+    ChooseWhatIsKept();
+    for (Index n = 0; n < facts_.Count(); ++n) Forward(n);
+    request_.scratch = scratch_.Size();
+    scratch_ = {};
+    for (Index n = facts_.Count() - 1; n >= 0; --n) Backward(n);
+    request_.scratch = std::max(request_.scratch, scratch_.Size());
+    for (Index n = 1; n <= request_.inputs; ++n)
+      request_.flags[n] = request_.is_undone || buffers_[n].first_read >= 0;
+  }
+
+ private:
+  void FindWhatMoves() {
+    for (const Index *at = request_.rows, *end = at + request_.words; at != end;) {
+      const Parsed row(at);
+      Facts facts{at};
+      for (int k = 0; k < row.count; ++k) {
+        Buffer& buffer = buffers_[row.views[k].base];
+        if (buffer.first_row < 0) buffer.first_row = facts_.Count();
+        buffer.last_row = facts_.Count();
+        facts.moving |= buffer.is_moving << k;
+      }
+      Buffer& result = buffers_[row.views[0].base];
+      result.is_moving |= facts.moving && !row.Compares();
+      if (row.operation == Row::kFlatTape) {
+        result.marks = plan_.marks.Count();
+        plan_.marks.insert(plan_.marks.end(), static_cast<std::size_t>(result.size), 0);
+      }
+      facts_.push_back(facts);
+      at += row.Words();
+    }
+  }
+
+  void FindWhatIsRead() {
+    for (Index n = facts_.Count() - 1; n >= 0; --n) {
+      Facts& facts = facts_[n];
+      const Parsed row(facts.words);
+      facts.is_reached = buffers_[row.views[0].base].is_reached && facts.moving && !row.Compares();
+      if (!facts.is_reached) continue;
+      facts.pulled = facts.moving & ~1;
+      facts.read = row.operation == Row::kFlatTape;
+      for (int k = 1; k < row.count; ++k) {
+        if (!(facts.pulled >> k & 1)) continue;
+        buffers_[row.views[k].base].is_reached = true;
+        facts.read |= row.Reads(k);
+      }
+      for (int k = 0; k < row.count; ++k) {
+        if (!(facts.read >> k & 1)) continue;
+        Buffer& buffer = buffers_[row.views[k].base];
+        buffer.first_read = n;
+        buffer.cost_of_saving += row.Distinct(row.views[k]) + kLine;
+      }
+    }
+  }
+
+  void ChooseWhatIsKept() {
+    for (Index n = 0; n < facts_.Count(); ++n) {
+      const Parsed row(facts_[n].words);
+      Buffer& result = buffers_[row.views[0].base];
+      if (row.Overwrites() && result.first_read >= 0 && n > result.first_read)
+        result.cost_of_undoing += 2 * (row.Passes() + kLine);
+    }
+    for (Index n = 0; n < buffers_.Count(); ++n) {
+      Buffer& buffer = buffers_[n];
+      const bool is_cheaper = buffer.size + buffer.cost_of_undoing <= buffer.cost_of_saving;
+      buffer.is_kept = n < callers_ || is_cheaper;
+    }
+  }
+
+  Index Keep(Index size) {
+    if (size > kLine) request_.kept = (request_.kept + kLine - 1) / kLine * kLine;
+    return (request_.kept += size) - size;
+  }
+
+  View Value(const View& view) const {
+    const Buffer& buffer = buffers_[view.base];
+    return {buffer.base, buffer.offset + view.offset, view.positions, view.strides};
+  }
+
+  // The copy of a row's view, in the kept memory.
+  static View Saved(const Parsed& row, const Facts& facts, int k) {
+    Index size;
+    View copy = row.Dense(row.views[k], &size);
+    copy.base = kKept;
+    copy.offset = facts.saved[k];
+    return copy;
+  }
+
+  void Save(const Parsed& row, Facts& facts, int k) {
+    facts.saved[k] = Keep(row.Distinct(row.views[k]));
+    forward_.Copy(false, row, Saved(row, facts, k), Value(row.views[k]));
+  }
+
+  // Whether a step over the row visits each element of the view's buffer just once.
+  bool Covers(const Parsed& row, const View& view) const {
+    const Index size = buffers_[view.base].size;
+    return view.positions < 0 && row.Passes() == size && row.Distinct(view) == size;
+  }
+
+  void Forward(Index n) {
+    Facts& facts = facts_[n];
+    const Parsed row(facts.words);
+    Buffer& result = buffers_[row.views[0].base];
+    if (result.base < 0) {
+      result.base = result.is_kept ? kKept : kScratch;
+      result.offset = result.is_kept ? Keep(result.size) : scratch_.Take(result.size);
+    }
+    if (row.Overwrites() && result.is_kept && result.first_read >= 0 && n > result.first_read) {
+      Save(row, facts, 0);
+      request_.is_undone = true;
+    }
+    Compute(row, result);
+    for (int k = 0; k < row.count; ++k) {
+      if (facts.read >> k & 1 && !buffers_[row.views[k].base].is_kept) Save(row, facts, k);
+    }
+    for (int k = 0; k < row.count; ++k) {
+      Buffer& buffer = buffers_[row.views[k].base];
+      if (buffer.last_row != n || buffer.base != kScratch) continue;
+      scratch_.Give(buffer.offset, buffer.size);
+      buffer.last_row = -1;
+    }
+  }
+
+  void Compute(const Parsed& row, const Buffer& result) {
+    const View y = Value(row.views[0]), b = Value(row.views[row.count - 1]);
+    const View a = row.count > 1 ? Value(row.views[1]) : y;
+    switch (row.operation) {
+      case Row::kWhere:
+        return forward_.Add({Kernel::kWhere, row.operation, false, false, 0, 0}, row,
+                            {y, a, Value(row.views[2]), b});
+      case Row::kSum:
+      case Row::kContract: {
+        const bool adds = !Covers(row, row.views[0]);
+        if (adds) forward_.Clear(result.base, result.offset, result.size);
+        return forward_.Map(row.count > 2 ? Row::kMultiply : Row::kGiven, adds, row, y, a, b);
+      }
+      case Row::kWrite:
+      case Row::kPick:
+      case Row::kPut:
+      case Row::kAddAt:
+        return forward_.Copy(row.operation == Row::kAddAt, row, y, a);
+      case Row::kFlatTape:
+        forward_.Add({Kernel::kFlat, row.operation, false, false, 0, 0}, row, {y});
+        return forward_.Words({y.positions});
+      default:
+        forward_.Map(row.operation, false, row, y, a, b);
+    }
+  }
+
+  View Bar(const View& view) const {
+    const Buffer& buffer = buffers_[view.base];
+    return {buffer.bar_base, buffer.bar_offset + view.offset, view.positions, view.strides};
+  }
+
+  // Gives a view's buffer a cotangent if it has none yet. False if the row's step need not add.
+  bool Prepare(const Parsed& row, const View& view) {
+    Buffer& buffer = buffers_[view.base];
+    if (buffer.bar_base >= 0) return true;
+    buffer.bar_base = kScratch;
+    buffer.bar_offset = scratch_.Take(buffer.size);
+    if (Covers(row, view)) return false;
+    backward_.Clear(kScratch, buffer.bar_offset, buffer.size);
+    return true;
+  }
+
+  void Backward(Index n) {
+    const Facts& facts = facts_[n];
+    const Parsed row(facts.words);
+    Buffer& result = buffers_[row.views[0].base];
+    if (row.Overwrites() && facts.saved[0] >= 0)
+      backward_.Copy(false, row, Value(row.views[0]), Saved(row, facts, 0));
+    if (facts.is_reached) {
+      // The first operand comes last, since it may take over the cotangent's memory.
+      for (int k = row.count - 1; k > 0; --k) {
+        if (facts.pulled >> k & 1 && !(k == 1 && HandOver(row, n))) Pull(row, facts, k);
+      }
+      const View bar = Bar(row.views[0]);
+      const bool replaces = row.operation == Row::kWrite || row.operation == Row::kPut;
+      if (replaces && facts.moving & 1) backward_.Copy(false, row, bar, Steps::kZero);
+      if (row.operation == Row::kFlatTape) {
+        const Kernel kernel = request_.is_watchful ? Kernel::kFlatWatchful : Kernel::kFlatPinned;
+        backward_.Add({kernel, row.operation, false, false, 0, 0}, row, {bar, Value(row.views[0])});
+        backward_.Words({bar.positions, result.marks});
+      }
+    }
+    if (result.first_row == n && result.bar_base == kScratch)
+      scratch_.Give(result.bar_offset, result.size);
+  }
+
+  // Lets the first operand of a sum have the result's cotangent as its own, if that can be.
+  bool HandOver(const Parsed& row, Index n) {
+    const View &y = row.views[0], &a = row.views[1];
+    Buffer &result = buffers_[y.base], &operand = buffers_[a.base];
+    const bool passes = row.operation == Row::kAdd || row.operation == Row::kSubtract;
+    const bool is_alike = Covers(row, y) && Covers(row, a) && a.strides == y.strides;
+    if (!passes || !is_alike || result.first_row != n || operand.bar_base >= 0) return false;
+    std::swap(operand.bar_base, result.bar_base);
+    operand.bar_offset = result.bar_offset;
+    return true;
+  }
+
+  // Adds the share of view `k` to its cotangent.
+  void Pull(const Parsed& row, const Facts& facts, int k) {
+    const bool adds = Prepare(row, row.views[k]);
+    const View bar = Bar(row.views[0]), target = Bar(row.views[k]), zero = Steps::kZero;
+    // What the share does not read is stood for by the cotangent.
+    const auto value = [&](int number) {
+      if (!(row.Reads(k) >> number & 1)) return bar;
+      return facts.saved[number] < 0 ? Value(row.views[number]) : Saved(row, facts, number);
+    };
+    Mark(row, row.views[k]);
+    const Row operation = row.operation == Row::kContract ? Row::kMultiply : row.operation;
+    const bool is_plain = operation == Row::kMultiply || (operation == Row::kDivide && k == 1);
+    if (operation == Row::kWhere) {
+      backward_.Add({Kernel::kWhere, operation, adds, false, 0, 0}, row,
+                    {target, value(1), k == 2 ? bar : zero, k == 2 ? zero : bar});
+    } else if (operation == Row::kNegative || (operation == Row::kSubtract && k == 2)) {
+      backward_.Map(Row::kNegative, adds, row, target, bar, bar);
+    } else if (!row.Reads(k)) {
+      backward_.Copy(adds, row, target, bar);
+    } else if (is_plain && request_.is_watchful) {
+      backward_.Map(operation, adds, row, target, bar, value(3 - k));
+    } else {
+      const Kernel kernel = request_.is_watchful ? Kernel::kWatchful : Kernel::kPinned;
+      backward_.Add({kernel, operation, adds, k == 2, 0, 0}, row,
+                    {target, bar, value(1), value(row.count - 1), value(0)});
+    }
+  }
+
+  // Notes that a cotangent reaches these slots of a flat tape. Only picks read such slots.
+  void Mark(const Parsed& row, const View& view) {
+    const Index start = buffers_[view.base].marks;
+    for (Index n = 0; start >= 0 && n < row.lengths[0]; ++n)
+      plan_.marks[start + request_.table[view.positions + n]] = true;
+  }
+
+  Request& request_;
+  Plan& plan_;
+  const Index callers_;
+  List<Buffer> buffers_;
+  List<Facts> facts_;
+  Scratch scratch_;
+  Steps forward_, backward_;
+};
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+// Null if there is not enough memory. The request's table must outlive the plan.
+void* mpiad_arrays_plan(void* given) {
+  try {
+    auto plan = std::make_unique<Plan>();
+    auto& request = *static_cast<Request*>(given);
+    plan->table = request.table;
+    Planner(request, *plan).Make();
+    plan->forward.shrink_to_fit();
+    plan->backward.shrink_to_fit();
+    return plan.release();
+  } catch (const std::bad_alloc&) {
+    return nullptr;
+  }
+}
+
+void mpiad_arrays_free(void* plan) { delete static_cast<Plan*>(plan); }
+
+// Each of the holders has the address of a base's elements, `field` bytes from its own. They are
+// replaced by those addresses. The kept and the scratch memory have a spare line, to be aligned.
+void mpiad_arrays_run(void* given, int is_backward, char** holders, int count, int field) {
+  for (int n = 0; n < count; ++n) {
+    std::memcpy(holders + n, holders[n] + field, sizeof(char*));
+    if (n < kCallers) holders[n] += -reinterpret_cast<std::uintptr_t>(holders[n]) % (8 * kLine);
+  }
+  auto& plan = *static_cast<Plan*>(given);
+  Run(is_backward ? plan.backward : plan.forward,
+      {reinterpret_cast<double* const*>(holders), plan.table, plan.marks.data()});
+}
+}
+#pragma GCC visibility pop
+
+}  // namespace mpiad::arrays
