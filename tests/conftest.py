@@ -23,7 +23,8 @@ from _pytest import main as pytest_main
 
 REPORTS = os.environ.get("MPIAD_TEST_REPORTS")  # Set on the ranks of such a job.
 SECONDS_PER_TEST = 300
-TIERS = "compiled", "fused", "default"
+# Each test of a mixed run gets one of these.
+TIERS = "compiled", "fused", "default", "compiled", "fused", "joined"
 
 _outcomes = {}
 
@@ -43,7 +44,7 @@ else:  # A cache of this run's own, which its jobs share.
 def pytest_addoption(parser):
     parser.addoption("--every", type=int, default=1, metavar="N", help="run only one test in N")
     parser.addoption(
-        "--tier", choices=("mixed", *TIERS), default="mixed", help="what runs the blocks"
+        "--tier", choices=sorted({"mixed", *TIERS}), default="mixed", help="what runs the blocks"
     )
 
 
@@ -122,8 +123,8 @@ def _no_clock(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _tier(request, monkeypatch):
-    """Tests are too small for a block to repay being compiled or fused, so a fixed third of them
-    does each always.
+    """Tests are too small for a block to repay being compiled, fused or joined into an array tape,
+    so a fixed share of them does each always.
     """
     tier = request.config.getoption("tier")
     if tier == "mixed" and not request.node.get_closest_marker("tiers"):
@@ -132,6 +133,26 @@ def _tier(request, monkeypatch):
         monkeypatch.setattr("mpiad.execute.choosing.repays", lambda *_: True)
     elif tier == "fused":
         request.getfixturevalue("all_fused")
+    elif tier == "joined":
+        request.getfixturevalue("all_joined")
+
+
+@pytest.fixture
+def all_joined(monkeypatch):
+    """Even a recording's first sweep runs on array tapes."""
+    from mpiad.execute import Chain
+    from mpiad.gradient.front_ends import Captured
+
+    def joined(*args, with_program=Captured.with_program):
+        captured = with_program(*args)
+        if type(captured.program) is Chain:
+            constants = dict(enumerate(captured.inputs[captured.given :], captured.given))
+            captured.program.flatten(constants, 1e9)
+        return captured
+
+    monkeypatch.setattr(Captured, "with_program", joined)
+    monkeypatch.setattr("mpiad.execute.choosing.gain_by_joining", lambda _: 1)
+    monkeypatch.setattr("mpiad.execute.choosing.repays_joining", lambda *_: True)
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import comm, left, random, right, score, weighted
+from support import assert_gradient, comm, left, random, right, score, weighted
 from test_tiers import by_columns, by_entries, eliminating, of_many_kinds, scrambling
 
 import mpiad
@@ -91,10 +91,89 @@ def test_blocks_that_have_no_rows_stay():
     assert_replays(of_many_kinds, (14, 14))
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_writes_in_place_leave_what_is_still_needed(seed, tapes):
-    assert_replays(scrambling(seed, 6, is_cut_by_tests=False), (6, 6), (6, 6))
+@pytest.mark.sanitized
+@pytest.mark.parametrize("is_cut_by_tests", [False, True])
+@pytest.mark.parametrize(("seed", "n"), [(0, 6), (1, 6), (2, 6), (3, 24), (4, 40)])
+def test_writes_in_place_leave_what_is_still_needed(seed, n, is_cut_by_tests, tapes, all_joined):
+    assert_replays(scrambling(seed, n, is_cut_by_tests), (n, n), (n, n))
     assert tapes
+
+
+def looking_back(x):
+    """It reads, and writes to, copies of an array that has since been overwritten."""
+    a, total = x * x, 0.0
+    for i in range(1, len(x)):
+        old, row = a.copy(), a[i].copy()
+        a[i] = a[i - 1] * a[:, i] / 9
+        a[1:] = np.sin(a[:-1])
+        old[0, :i] *= row[::-1][:i]
+        row[i] = old[i, i] * a[0, 0]
+        total = total + old[i - 1] @ row + np.sum(old * a)
+    return total
+
+
+def with_masks_and_indices(x):
+    rng, a = np.random.default_rng(0), x.copy()
+    for i in range(1, len(x)):
+        at = rng.integers(-len(x), len(x), 2 * i)
+        np.add.at(a[0], at, a[i, at] * a[at, i] / 99)
+        is_between = (a[i] > 0.8) & ~(a[i] >= 1.2) | (a[0] < 0.6)
+        a[i] = np.where(is_between, 1 / a[i - 1], np.roll(a[:2], (1, i), (0, 1))[0])
+        a[-1] += np.bincount(at % len(x), np.sqrt(a[at, 0]), len(x)) / 99
+    return weighted(a)
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("fn", [looking_back, with_masks_and_indices, by_entries])
+def test_a_pullback_that_is_called_again(fn, tapes, all_joined):
+    x = random(9, 9)
+    assert_gradient(fn, x, rtol=1e-5)
+    expected, pullback = mpiad.grad(fn)(x), mpiad.vjp(fn, x)[1]
+    for factor in (1.0, 2.0, 3.0):
+        np.testing.assert_allclose(pullback(factor)[0], factor * expected, rtol=1e-12)
+    assert tapes
+
+
+def test_a_branch_that_changes_inside_a_tape_is_noticed(tapes):
+    def fn(x):
+        total = 0.0
+        for i in range(1, len(x)):
+            part = x[:i] @ x[:i]
+            total = total + (part if x[i] > 0 else 3 * part)
+        return total
+
+    x, gradient = np.linspace(1, 2, 60), mpiad.grad(fn)
+    for sign in (1, 1, 1, -1):
+        x[40] *= sign
+        weights = np.cumsum(np.where(x > 0, 1, 3)[:0:-1])[::-1]
+        np.testing.assert_allclose(gradient(x), 2 * x * np.append(weights, 0))
+    assert max(tapes) > 50
+    assert mpiad.stats(gradient).recorded == 2
+
+
+def test_kinks_that_cancel_inside_a_tape(tapes):
+    def fn(x):
+        total = 0.0
+        for i in range(1, len(x)):
+            total = total + np.sum(np.maximum(x[:i], 0) - abs(x[:i]) / 2 + x[:i] * x[i])
+        return total
+
+    gradient = mpiad.grad(fn)
+    for x in (random(40), random(40, seed=1), *[np.zeros(40)] * 3):
+        np.testing.assert_allclose(gradient(x), np.arange(40)[::-1] / 2 + x.sum() - x, atol=1e-6)
+    assert tapes
+
+
+def test_a_short_stencil_compiles_nothing(tapes, compilations):
+    def fn(start):
+        a, b = start.copy(), start.copy()
+        for _ in range(1500):
+            b[1:-1] = (a[:-2] + a[1:-1] + a[2:]) / 3
+            a, b = b, a
+        return weighted(a)
+
+    assert_replays(fn, (2000,))
+    assert not compilations
 
 
 def test_an_infinity_that_only_the_auxiliary_data_has_leaves_the_replay_alone(tapes):
