@@ -142,3 +142,35 @@ def test_a_bend_close_to_a_tie_is_not_crossed(xp, printed):
         with jax.enable_x64():
             gradient = printed(fn, xp.ones(2))
         np.testing.assert_allclose(gradient(np.zeros(2)), slope, rtol=1e-4)
+
+
+def beside_a_kink(x, c):
+    """The identity, as two kinks that cancel, with two more at the distance `c`."""
+    return jnp.maximum(x, 0) + jnp.minimum(x, 0) + jnp.maximum(x - c, 0) + jnp.minimum(x + c, 0)
+
+
+def test_a_second_kink_is_not_crossed_unnoticed(printed):
+    def with_a_tolerance(x):
+        return jnp.sum(jnp.where(abs(x + 1) < 1e-8, 0, x) + beside_a_kink(x, 1e-11))
+
+    def cancelling(x):
+        safe = jnp.where(x == 0, 1, x)
+        return jnp.sum(jnp.where(x == 0, 0, (1 - jnp.cos(safe)) / safe) + beside_a_kink(x, 1e-8))
+
+    def halved(x):
+        return jnp.sum(beside_a_kink(x, 1e-3))
+
+    with jax.enable_x64():
+        cases = [
+            (printed(with_a_tolerance, jnp.ones(3)), float, "differs from central differences"),
+            (printed(cancelling, jnp.ones(3)), float, "before the next kink"),
+            (printed(halved, jnp.ones(3, np.float16)), np.float16, "half precision"),
+        ]
+    for gradient, dtype, reason in cases:
+        with pytest.raises(ValueError, match=reason):
+            gradient(np.zeros(3, dtype))
+
+
+def test_a_second_kink_is_not_crossed_in_single_precision(printed):
+    gradient = printed(lambda x: jnp.sum(beside_a_kink(x, 1e-6)), jnp.ones(3))
+    np.testing.assert_allclose(gradient(np.zeros(3, np.float32)), 1)

@@ -1,29 +1,29 @@
 """The kinks of a recording in half precision, which has too few digits for a limit.
 
-If an entry of the derivative has one value at four points around the arguments and another at the
-arguments themselves, the function is smooth there and the value around them is the right one. All
-other entries stay as JAX gives them.
-
-A mask may patch a formula that cancels around the arguments. Its derivative must then be steady on
-one side at least. All of this is collective.
+The derivative is taken a few roundings from the arguments, at the first point where it meets no
+tie. A tied mask raises no alarm, and a large array has ties at any point. Then several points must
+agree instead. Zeros can move far less than that, so last they are tried closer in, where another
+kink or a bend would show. All of this is collective.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cache
 
 import numpy as np
 
 from mpiad.errors import Error, located
 from mpiad.gradient.special.limit import Derivatives
+from mpiad.gradient.special.nearby import Vicinity, flat
 from mpiad.runtime.group import Group
+from mpiad.transform import Care
 from mpiad.typing import Array
 
-_ROUNDINGS = 4
-# The most that the derivative varies around the arguments, relative to its distance from the one
-# there.
-_FLAT = 0.25
-_STEADY = 0.1  # Relative to the largest entry.
+_ROUNDINGS = (4, 6, 8, 10)  # For each point, how far it is from the arguments.
+_OF_ZEROS = (2.0**-20, 2.0**-14)  # A few of the least numbers, and the least with all its digits.
+_SAME = 0.03  # Relative to the array's largest entry.
+_STEADY = 0.25  # Relative to the difference that is to be explained.
 _ERRATIC = (
-    "The function is patched by a mask at these very arguments, "
+    "The function has a kink or a tied mask at these very arguments, "
     "and around them its derivative is lost in the\n"
     "rounding of half precision. "
     "Compute in float32, or start from arguments that are not so special."
@@ -35,57 +35,81 @@ def applies(epsilon: float) -> bool:
     return epsilon > float(np.finfo(np.float32).eps)
 
 
-def settled(
+def along(
     group: Group,
+    near: Vicinity,
     first: Derivatives,
-    at: Callable[[int, float], Derivatives],
+    again: Callable[[list[np.ndarray], Care], Derivatives],
     epsilon: float,
-    is_patched: bool,
-) -> list[Array]:
-    """Return the settled derivative.
+    sign: int,
+    has_tied_masks: bool,
+) -> list[Array] | None:
+    """Return the derivative on one side, or None if that is outside the function's domain.
 
-    `at(sign, distance)` takes the derivative again, with no watch for kinks.
+    `again` takes the derivative at any variables.
     """
-    arrays = first.completed(at(1, 0))
-    found = list(map(_wide, arrays))
-    for step in (epsilon / 16, _ROUNDINGS * epsilon):  # The first moves only zeros.
-        samples: list[list[np.ndarray]] = []
-        for distance in (step, 2 * step):
-            samples += [list(map(_wide, at(sign, distance).arrays)) for sign in (1, -1)]
-            are_off = [
-                _is_off(here, np.array(around), epsilon) for here, *around in zip(found, *samples)
-            ]
-            if not is_patched and not any(group.gather(any(map(np.any, are_off)))):
-                break
-        with np.errstate(all="ignore"):
-            found = [
-                np.where(is_off, (a + b) / 2, here)
-                for is_off, here, a, b in zip(are_off, found, *samples[:2])
-            ]
-    if is_patched:
-        with group.together():
-            found = [_among(here, np.array(around)) for here, *around in zip(found, *samples)]
-    return [new.astype(old.dtype) for new, old in zip(found, arrays)]
+
+    def anywhere(flags: np.ndarray) -> bool:
+        return any(group.gather(bool(flags.any())))
+
+    @cache
+    def at(point: int, care: Care, factor: int = 1, of_zeros: float = 0) -> np.ndarray:
+        """Return the entries at a point. Its zeros always move inward."""
+        step = factor * _ROUNDINGS[point] * epsilon
+        others = near.random(point) if point else near.inward()
+        direction = near.with_zeros_inward(others, factor * of_zeros / step or 1)
+        return flat(again(near.moved(direction, sign * step), care).arrays)
+
+    here, found = flat(first.arrays), at(0, Care.PINNED)
+    if anywhere(np.isnan(found)):
+        return None
+    slack = _SAME * _sizes(first.arrays, found)
+    is_open = ~np.isfinite(here)
+    if has_tied_masks:  # An entry stands if those further out lead back to it.
+        doubt = np.abs(2 * found - at(0, Care.PINNED, 2) - here)
+        is_open |= doubt > np.maximum(slack, _STEADY * np.abs(found - here))
+    points = range(len(_ROUNDINGS))
+    untied = (n for n in points if not anywhere(is_open & np.isnan(at(n, Care.WATCHFUL))))
+    point = None if has_tied_masks else next(untied, None)
+    if point is None and any(
+        anywhere(is_open & (np.abs(at(n, Care.PINNED) - found) > slack)) for n in points[1:]
+    ):
+        raise Error(located(_ERRATIC))
+    found = np.where(is_open, at(point or 0, Care.PINNED), here)
+    for step in _OF_ZEROS if near.has_zeros() else ():
+        if not anywhere(is_open):
+            break
+        close = at(point or 0, Care.WATCHFUL, 1, step)
+        if anywhere(is_open & np.isnan(close)):  # A tie that stays further out says nothing.
+            stays = np.isnan(at(point or 0, Care.WATCHFUL))
+            close = np.where(stays, at(point or 0, Care.PINNED, 1, step), close)
+        gap = np.abs(close - found)
+        if anywhere(differs := is_open & (gap > slack)):
+            drift = np.abs(at(point or 0, Care.PINNED, 2, step) - close)
+            # A sum may have absorbed the move, and left a mask tied.
+            if has_tied_masks or anywhere(differs & ~(drift <= _STEADY * gap)):
+                raise Error(located(_ERRATIC))
+            found = np.where(differs, close, found)
+        is_open &= np.isnan(close)
+    return _like(first.arrays, found)
 
 
-def _is_off(here: np.ndarray, around: np.ndarray, epsilon: float) -> np.ndarray:
-    """Return which entries have one value at the points `around`, and another one `here`."""
-    with np.errstate(all="ignore"):
-        mean = around[:2].mean(0)
-        gap = np.abs(here - mean)
-        noise = _ROUNDINGS * epsilon * np.abs(mean).max(initial=0)
-        return np.asarray((np.abs(around - mean).max(0) < _FLAT * gap) & (gap > noise))
+def agree(group: Group, arrays: Sequence[Array], others: Sequence[Array]) -> bool:
+    """Return whether two derivatives are alike on all ranks."""
+    slack = _SAME * _sizes(arrays, flat(arrays))
+    return all(group.gather(bool(np.all(np.abs(flat(arrays) - flat(others)) <= slack))))
 
 
-def _among(here: np.ndarray, around: np.ndarray) -> np.ndarray:
-    """Return `here`, with the mean of the points `around` for an entry that is far outside them."""
-    with np.errstate(all="ignore"):
-        slack = _STEADY * np.abs(around).max(initial=0, where=np.isfinite(around))
-        mean = around.mean(0)
-        if (np.abs(around[:2] - around[2:]) > slack).all(0).any():
-            raise Error(located(_ERRATIC))
-        return np.where(np.abs(here - mean) > np.abs(around - mean).max(0) + slack, mean, here)
+def _sizes(arrays: Sequence[Array], entries: np.ndarray) -> np.ndarray:
+    """Return for each of the entries the largest in its array."""
+    return flat(
+        [np.full(part.size, np.abs(part).max(initial=0)) for part in _like(arrays, entries)]
+    )
 
 
-def _wide(array: Array) -> np.ndarray:
-    return np.asarray(array, complex if np.iscomplexobj(array) else float)
+def _like(arrays: Sequence[Array], entries: np.ndarray) -> list[Array]:
+    parts = np.split(entries, np.cumsum([array.size for array in arrays], dtype=int))
+    return [
+        (part if np.iscomplexobj(array) else part.real).reshape(array.shape).astype(array.dtype)
+        for array, part in zip(arrays, parts)
+    ]

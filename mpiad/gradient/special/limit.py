@@ -8,7 +8,8 @@ The derivative is taken at two distances, and at a third unless those agree. If 
 limit as a power of the distance, it is extrapolated. If they grow, there is none. If they merely
 differ, other kinks lie in between, and the closest point's derivative stands. If rounding spoils
 the closest points, `rounding` finds the limit from further out. Last, `closer` looks for a kink
-or a bend that lies before all those points.
+or a bend that lies before all those points. Inside a tolerance and where a formula cancels, the
+closest points say nothing, and `offsets` looks for it in the function's values.
 
 A distance is relative to the arguments' sizes.
 """
@@ -16,7 +17,7 @@ A distance is relative to the arguments' sizes.
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from mpiad.errors import Error, located
 from mpiad.gradient.audit import ROUNDINGS
 from mpiad.gradient.special.closer import CloserLook
 from mpiad.gradient.special.nearby import Vicinity, flat
+from mpiad.gradient.special.offsets import Offsets
 from mpiad.gradient.special.rounding import RoundingLadder
 from mpiad.runtime import backend
 from mpiad.runtime.group import Group
@@ -45,6 +47,12 @@ _CANCELS = (
     "around zero. Rounding leaves too few digits for its slope. "
     "Write it in a form that does not cancel, as with\n"
     "np.expm1, np.sinc or a series, or start from other arguments."
+)
+_HIDDEN_BEND = (
+    "A formula is patched or singular at these very arguments, and the function has another kink "
+    "or a sharp bend\nso close to them that rounding leaves too few digits for the slope before "
+    "it. Write the formula in a form\nthat does not cancel, as with np.expm1, np.sinc or a "
+    "series, or start from other arguments."
 )
 
 
@@ -83,8 +91,9 @@ class Approach(NamedTuple):
 
     may_be_patched: bool
     tolerance: float = 0  # Shorter distances do not leave a mask.
-    may_come_closer: bool = True  # Whether distances below the usual ones make sense.
-    moves_zeros_alone: bool = True  # Whether they keep the path if only zeros take them.
+    # Whether shorter distances than the usual ones may mislead, as inside some other tolerance.
+    distrusts_closer: bool = False
+    moves_zeros_alone: bool = True  # Whether those keep the path if only zeros take them.
     can_shake: bool = True
 
 
@@ -92,11 +101,23 @@ class _Reading(NamedTuple):
     """What a run at one distance shows."""
 
     entries: np.ndarray  # Those in doubt, times their units.
-    move: float  # How far the function's value has moved.
+    rise: np.ndarray  # The change of the function's values.
+    move: float  # The largest such change, on any rank.
     divisors: int
 
 
-_Reader = Callable[[float], _Reading]
+class _Reader(Protocol):
+    def __call__(self, step: float, care: Care = Care.PINNED, /) -> _Reading: ...
+
+
+class Found(NamedTuple):
+    """A limit along one direction."""
+
+    arrays: list[Array]
+    entries: np.ndarray  # As in a reading.
+    # For each of those, the distance that it is from, or zero if the closest points had a say.
+    distances: np.ndarray
+    run: _Reader
 
 
 class Limit:
@@ -126,6 +147,7 @@ class Limit:
         self._group = group
         self._first = first
         self._has_zeros = near.has_zeros()
+        self._has_only_zeros = near.has_only_zeros()
         self._epsilon = epsilon
         self._reach = _REACH if is_confined else np.inf
         self._shortest = epsilon**3 * is_confined  # A solver's norms may underflow below it.
@@ -133,24 +155,27 @@ class Limit:
         units = near.units if is_of_inputs else [1.0] * len(first.arrays)
         self._units = flat([np.full(mask.sum(), unit) for mask, unit in zip(self._in_doubt, units)])
         self._outputs = flat(first.outputs)
-        self._noise = ROUNDINGS * epsilon * self._largest(self._outputs)
+        self._noise = ROUNDINGS * epsilon * self.largest(self._outputs)
 
     def along(
         self, at: Callable[[float, Care], Derivatives], approach: Approach
-    ) -> list[Array] | Failure:
-        """Return the derivative with its limit along one direction, or why there is none.
+    ) -> Found | Failure:
+        """Return the derivative's limit along one direction, or why there is none.
 
         `at(distance, care)` runs the program there.
         """
+        tried: list[float] = []
 
         @lru_cache(8)
         def run(step: float, care: Care) -> _Reading:
+            tried.append(step)
             there = at(step, care)
-            move = self._largest(flat(there.outputs) - self._outputs)
-            return _Reading(self.entries(there.arrays) * self._units, move, there.divisors)
+            rise = flat(there.outputs) - self._outputs
+            entries = self.entries(there.arrays) * self._units
+            return _Reading(entries, rise, self.largest(rise), there.divisors)
 
-        def read(step: float) -> _Reading:
-            return run(step, Care.PINNED)
+        def read(step: float, care: Care = Care.PINNED) -> _Reading:
+            return run(step, care)
 
         def entries(step: float, care: Care) -> np.ndarray:
             is_allowed = self._shortest < step < self._reach
@@ -162,26 +187,46 @@ class Limit:
         step = min(_WIDE, max(self._epsilon**0.57, approach.tolerance * _SHRINK**2))
         with np.errstate(all="ignore"):
             found = self._extrapolated(read, step, may_differ=step < _WIDE)
+            closest = min(tried)
             may_cancel = approach.may_be_patched or self._first.is_of_second_order
             may_cancel = may_cancel or self._has_a_vanishing_divisor(read, step, found)
-            is_spoiled = np.zeros(len(self._units), bool)
+            distances = np.zeros(len(self._units))
             ladder = RoundingLadder(
-                plain, shaken, shaking.ROUNDINGS, step, self._epsilon, self._largest
+                plain, shaken, shaking.ROUNDINGS, step, self._epsilon, self.largest
             )
             if may_cancel and ladder.cancels():
-                limits, is_spoiled, distance = ladder.estimate()
+                limits, distances, distance = ladder.estimate()
                 if not isinstance(found, Failure):
-                    limits = np.where(is_spoiled, limits, found)
+                    limits = np.where(distances > 0, limits, found)
                 found = self._unless_a_jump(read, found, limits, distance)
             if found is Failure.GROWTH and step < _WIDE:
                 found = self._extrapolated(read, _WIDE, may_differ=False)
-            if not isinstance(found, Failure) and approach.may_come_closer:
-                known = self._largest, step, self._epsilon, may_cancel
+            if isinstance(found, Failure):
+                return found
+            is_spoiled = distances > 0
+            if approach.tolerance:
+                distances = np.where(is_spoiled, distances, closest)
+            elif not approach.distrusts_closer or self.largest(self.offsets(read).at(closest)):
+                known = self.largest, step, self._epsilon, may_cancel
                 look = CloserLook(plain, watched, shaken if approach.can_shake else None, *known)
                 has_zeros = self._has_zeros and approach.moves_zeros_alone
-                checked = look.corrected(found, ~is_spoiled, self._noise, has_zeros)
-                found = Failure.GROWTH if checked is None else checked
-        return found if isinstance(found, Failure) else self.filled(found / self._units)
+                if (checked := look.corrected(found, ~is_spoiled, self._noise, has_zeros)) is None:
+                    return Failure.GROWTH
+                found = checked
+            # A recording's tolerance may cause an offset by itself, which `skipped` looks into.
+            if not approach.tolerance and (inverse := self.largest(is_spoiled / distances)):
+                self._refuse_a_hidden_bend(read, found, 1 / inverse)
+        return Found(self.unscaled(found), found, distances, read)
+
+    def offsets(self, read: _Reader) -> Offsets:
+        return Offsets(
+            lambda step: read(step).rise,
+            lambda step: read(step, Care.SHAKEN).rise,
+            self.largest,
+            self._outputs,
+            self._epsilon,
+            self._has_only_zeros,
+        )
 
     def entries(self, arrays: Sequence[Array]) -> np.ndarray:
         """Return the entries of a derivative that are in doubt, in one row."""
@@ -195,13 +240,27 @@ class Limit:
             array[mask] = part if array.dtype.kind == "c" else part.real
         return list(arrays)
 
-    def agree(self, arrays: Sequence[Array], others: Sequence[Array]) -> bool:
-        """Return whether two derivatives are alike on all ranks, relative to the largest entry."""
-        a, b = (self.entries(each) * self._units for each in (arrays, others))
+    def unscaled(self, entries: np.ndarray) -> list[Array]:
+        """Return the derivative that has the entries of a reading."""
+        return self.filled(entries / self._units)
+
+    def slack(self, entries: np.ndarray, others: np.ndarray) -> float:
+        """Return how far the entries of two readings may differ and still be alike."""
         relative = max(_SAME, 10 * self._epsilon**0.4)
-        return self._on_all_ranks(
-            np.abs(a - b) <= relative * self._largest(np.append(a, b)) + self._noise
-        )
+        return float(relative * self.largest(np.append(entries, others)) + self._noise)
+
+    def agree(self, entries: np.ndarray, others: np.ndarray) -> bool:
+        """Return whether the entries of two readings are alike on all ranks."""
+        return self._on_all_ranks(np.abs(entries - others) <= self.slack(entries, others))
+
+    def _refuse_a_hidden_bend(self, read: _Reader, limits: np.ndarray, distance: float) -> None:
+        """Raise if limits that were taken from this distance or further out are past a bend."""
+
+        def leads_back(step: float) -> bool:
+            return self.agree(2 * read(step).entries - read(2 * step).entries, limits)
+
+        if self.offsets(read).show_a_bend(distance, _REACH, leads_back):
+            raise Error(located(_HIDDEN_BEND))
 
     def _has_a_vanishing_divisor(
         self, read: _Reader, step: float, found: np.ndarray | Failure
@@ -215,7 +274,7 @@ class Limit:
         self, read: _Reader, found: np.ndarray | Failure, limits: np.ndarray, distance: float
     ) -> np.ndarray | Failure:
         """Return the limits of a formula that cancels, which has its digits at this distance."""
-        if self._largest(np.isinf(limits)):
+        if self.largest(np.isinf(limits)):
             raise Error(located(_CANCELS))
         # Close by, rounding alone may look like a jump.
         step = min(distance, self._reach)
@@ -225,7 +284,7 @@ class Limit:
 
     def _jumps(self, step: float, far: _Reading, near: _Reading) -> bool:
         """Return whether the value jumps, from the readings at `step` and the next distance."""
-        explained = self._noise + step * self._largest(far.entries)
+        explained = self._noise + step * self.largest(far.entries)
         return near.move > _SLOWEST * far.move and near.move > explained
 
     def _extrapolated(self, read: _Reader, step: float, may_differ: bool) -> np.ndarray | Failure:
@@ -243,7 +302,7 @@ class Limit:
         first, second = (reading.entries for reading in readings)
         if not self._on_all_ranks(np.isfinite([first, second])):
             return Failure.GROWTH
-        if self._largest(first - second) <= self._epsilon**0.4 * self._largest(first) + self._noise:
+        if self.largest(first - second) <= self._epsilon**0.4 * self.largest(first) + self._noise:
             return _continued(first, second, 1 / _SHRINK)
         third = read(step / _SHRINK**2).entries
         if not self._on_all_ranks(~np.isnan(third)):
@@ -255,8 +314,8 @@ class Limit:
         is_a_power = ratio > 0 and products[2] - ratio * products[1] <= _MISFIT**2 * products[2]
         if is_a_power and self._is_confirmed(read(step / _SHRINK**0.5), second, earlier, ratio):
             return _continued(second, third, ratio) if ratio < _SLOWEST else Failure.GROWTH
-        is_bounded = self._largest(third) <= _SHRINK * self._largest(first) + self._noise
-        has_settled = self._largest(later) <= _SAME * self._largest(third)
+        is_bounded = self.largest(third) <= _SHRINK * self.largest(first) + self._noise
+        has_settled = self.largest(later) <= _SAME * self.largest(third)
         return third if (is_bounded or has_settled) and may_differ else Failure.GROWTH
 
     def _is_confirmed(
@@ -268,12 +327,12 @@ class Limit:
         """
         share = np.sqrt(ratio) / (1 + np.sqrt(ratio))
         misfit = between.entries - second - share * earlier
-        return self._largest(misfit) <= share * self._largest(earlier) / 2
+        return self.largest(misfit) <= share * self.largest(earlier) / 2
 
     def _on_all_ranks(self, flags: np.ndarray) -> bool:
         return all(self._group.gather(bool(flags.all())))
 
-    def _largest(self, numbers: np.ndarray) -> float:
+    def largest(self, numbers: np.ndarray) -> float:
         """Return the largest finite size on any rank."""
         mine = np.max(np.abs(numbers), where=np.isfinite(numbers), initial=0)
         return max(self._group.gather(float(mine)))

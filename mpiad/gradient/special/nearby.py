@@ -47,6 +47,15 @@ class Vicinity:
         """Return whether any rank has an entry that is zero. Collective."""
         return any(self._group.gather(not all(x.all() for x in self._variables)))
 
+    def has_only_zeros(self) -> bool:
+        """Return whether all entries on all ranks are zero. Collective."""
+        return not any(self._group.gather(any(x.any() for x in self._variables)))
+
+    def with_zeros_inward(self, direction: Direction, factor: float) -> Direction:
+        """Return the direction, but with a multiple of the inward one for the zeros."""
+        triples = zip(self._variables, self.inward(), direction)
+        return [np.where(x == 0, factor * inward, change) for x, inward, change in triples]
+
     def moved(self, direction: Direction, step: float) -> list[np.ndarray]:
         """Return the variables after a step along the direction."""
         return [

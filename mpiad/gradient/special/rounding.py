@@ -71,15 +71,17 @@ class RoundingLadder:
         return any(nearest > self.FADING * largest(self._response(rung)) > 0 for rung in (4, 12))
 
     def estimate(self) -> tuple[np.ndarray, np.ndarray, float]:
-        """Return each entry's limit, whether rounding spoils it at first, and the last distance.
+        """Return each entry's limit and the distance that it is from, and the last distance.
 
-        A limit is infinite if no distance has enough digits for it.
+        A limit is infinite if no distance has enough digits for it. Its distance is zero unless
+        rounding spoils the entry at the first.
         """
         largest, entries = self._largest, self._entries
         best = closest = entries(0)
         first_rounding = earlier = self._rounding(0)
         least = np.full(closest.shape, np.inf)
         is_open = np.ones(closest.shape, bool)
+        distances = np.full(closest.shape, self._start)
         rung = 0
         while True:
             limit, rounding = self._limit(rung), self._rounding(rung)
@@ -90,6 +92,7 @@ class RoundingLadder:
             is_better = is_open & (error < least)
             best = np.where(is_better, limit, best)
             least = np.where(is_better, error, least)
+            distances[is_better] = self._distance(rung)
             # Where shaking swamps a divisor, the response is only as large as the entry itself.
             is_measured = self._roundings * rounding < np.abs(entries(rung)) / 2
             noise = np.fmax(rounding, earlier / self.GROWTH)
@@ -110,7 +113,8 @@ class RoundingLadder:
         size = largest(np.where(least < np.abs(best) / 20, best, 0))
         size = size or largest(np.where(rounding < np.abs(further) / 20, further, 0))
         limits = np.where(least <= self._bound * size, best, np.inf)
-        return limits, ~(first_rounding <= self._harmless * size), self._distance(rung)
+        distances[first_rounding <= self._harmless * size] = 0
+        return limits, distances, self._distance(rung)
 
     def _distance(self, rung: int) -> float:
         return float(self._start * self.GROWTH**rung)

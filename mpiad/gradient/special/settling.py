@@ -14,8 +14,8 @@ from mpiad.errors import Error, located
 from mpiad.gradient import audit
 from mpiad.gradient.arguments import Invocation
 from mpiad.gradient.front_ends import Captured
-from mpiad.gradient.special import coarse, ties
-from mpiad.gradient.special.limit import Approach, Derivatives, Failure, Limit
+from mpiad.gradient.special import coarse, skipped, ties
+from mpiad.gradient.special.limit import Approach, Derivatives, Failure, Found, Limit
 from mpiad.gradient.special.nearby import Vicinity
 from mpiad.runtime.group import Group
 from mpiad.transform import Care
@@ -48,32 +48,27 @@ def of_a_recording(
     near = Vicinity(group, [captured.inputs[n] for n in moving], names, shared)
     inward = near.inward()
 
-    def at(sign: int, redecides: bool, step: float, care: Care = Care.PINNED) -> Derivatives:
-        changed = dict(zip(moving, near.moved(inward, sign * step)))
+    def again(redecides: bool, variables: list[np.ndarray], care: Care) -> Derivatives:
+        changed = dict(zip(moving, variables))
         changed |= dict.fromkeys(captured.switches, np.array(redecides))
         return compute([changed.get(n, x) for n, x in enumerate(captured.inputs)], care)
 
+    def at(sign: int, redecides: bool, step: float, care: Care) -> Derivatives:
+        return again(redecides, near.moved(inward, sign * step), care)
+
     if coarse.applies(epsilon):
-        # The recorded path holds on no side, so no entry of its derivative can be left standing.
-        if side.needed_at:
-            raise Error(located(ties.BREAKS, side.needed_at))
-        arrays = coarse.settled(
-            group, first, lambda sign, step: at(sign, step > 0, step), epsilon, side.redecides
-        )
-        if audit.has_nan(group, arrays):
-            raise audit.no_derivative()
-        return arrays
+        return _in_half_precision(group, near, first, partial(again, True), epsilon, side)
 
     mine = captured.program.has_solvers, captured.may_be_patched, has_a_tolerance
     has_solvers, may_be_patched, has_a_tolerance = np.any(group.gather(mine), axis=0).tolist()
     limit = Limit(group, near, first, is_of_inputs, epsilon, has_solvers, everywhere=side.redecides)
 
-    def along(sign: int, redecides: bool) -> list[Array] | Failure:
+    def along(sign: int, redecides: bool, may_cancel: bool = False) -> Found | Failure:
         tolerance = side.tolerance * redecides
         approach = Approach(
-            may_be_patched or redecides,
+            may_be_patched or redecides or may_cancel,
             tolerance,
-            may_come_closer=not (tolerance or has_a_tolerance),
+            distrusts_closer=has_a_tolerance,
             moves_zeros_alone=side.is_kept_by_zeros,
         )
         return limit.along(partial(at, sign, redecides), approach)
@@ -88,9 +83,15 @@ def of_a_recording(
             # The kinks may have taken other sides than the branches, so sides must not matter.
             if side.broken_at:
                 other = along(-sign, redecides)
-                if not isinstance(other, Failure) and not limit.agree(found, other):
+                if isinstance(other, Found) and not limit.agree(found.entries, other.entries):
                     raise Error(located(ties.MIXED, side.broken_at))
-            return found
+            has_skipped = redecides and limit.largest(found.distances)
+            # `np.nan_to_num` and its kin look for NaN anew even in the literal program.
+            if has_skipped and isinstance(literal := along(sign, False, may_cancel=True), Found):
+                with np.errstate(all="ignore"):
+                    known = side.tolerance, side.needed_at
+                    return skipped.corrected(group, limit, found, literal, *known)
+            return found.arrays
         if side.needed_at and Failure.JUMP not in failures:
             raise Error(located(ties.BREAKS, side.needed_at))
     # The function has no derivative there, and this is that of the branch that ran.
@@ -99,3 +100,29 @@ def of_a_recording(
     if audit.has_nan(group, first.arrays):
         raise audit.no_derivative()
     return first.arrays
+
+
+def _in_half_precision(
+    group: Group,
+    near: Vicinity,
+    first: Derivatives,
+    again: Callable[[list[np.ndarray], Care], Derivatives],
+    epsilon: float,
+    side: ties.Side,
+) -> list[Array]:
+    # The recorded path holds on no side, so no entry of its derivative can be left standing.
+    if side.needed_at:
+        raise Error(located(ties.BREAKS, side.needed_at))
+
+    def along(sign: int) -> list[Array] | None:
+        with np.errstate(all="ignore"):
+            return coarse.along(group, near, first, again, epsilon, sign, side.redecides)
+
+    for sign in (side.sign, -side.sign):
+        if (found := along(sign)) is None:
+            continue
+        other = along(-sign) if side.broken_at else None
+        if other is not None and not coarse.agree(group, found, other):
+            raise Error(located(ties.MIXED, side.broken_at))
+        return found
+    raise audit.no_derivative()

@@ -70,6 +70,8 @@ def settled(
     inward = near.inward()
 
     def at(sign: int, step: float, care: Care) -> Derivatives:
+        # The watched program is not widened.
+        care = Care.SHAKEN if is_coarse and care is Care.WATCHFUL else care
         return again(near.moved(inward, sign * step), care)
 
     is_coarse = is_widened(epsilon)
@@ -82,11 +84,12 @@ def settled(
     limit = Limit(group, near, first, is_of_inputs, epsilon, is_confined=has_shortcut)
     mine = transform.may_be_patched(program), transform.has_a_tolerance(program), can_shake
     patches, tolerances, shakes = zip(*group.gather(mine))
-    # The slope that counts is the one beyond a tolerance.
-    may_come_closer = not (is_coarse or any(tolerances))
-    approach = Approach(any(patches), may_come_closer=may_come_closer, can_shake=all(shakes))
+    # The slope that counts is the one beyond a tolerance. In half precision, only shaking shows
+    # whether a point is too close to break a tie.
+    distrusts_closer = any(tolerances) or (is_coarse and not all(shakes))
+    approach = Approach(any(patches), distrusts_closer=distrusts_closer, can_shake=all(shakes))
     found = [limit.along(partial(at, sign), approach) for sign in (1, -1)]
-    sides = [arrays for arrays in found if not isinstance(arrays, Failure)]
+    sides = [side.arrays for side in found if not isinstance(side, Failure)]
     if not sides and Failure.JUMP not in found:
         return list(watchful)
     usual = first.completed(here())

@@ -8,6 +8,7 @@ import numpy as np
 from mpi4py import MPI
 
 from mpiad.gradient.special.closer import CloserLook
+from mpiad.gradient.special.offsets import Offsets
 from mpiad.gradient.special.rounding import RoundingLadder
 from mpiad.printer.support.shaking import routed_sweeps
 
@@ -61,9 +62,14 @@ class Nearby:
 
         def side(step: float) -> Any:
             found = self.side(step)
-            # The slope that counts is the one beyond a tolerance.
-            if abs(step) < narrow or has_a_tolerance or not isinstance(found, dict):
+            if abs(step) < narrow or not isinstance(found, dict):
                 return found
+            if has_a_tolerance and not self.anywhere(self.differs(found, p) for p in found):
+                return found
+            # The slope beyond a tolerance counts, if the values there lead back to the value here.
+            with np.errstate(all="ignore"):
+                if has_a_tolerance and not self.largest(self.offsets(np.sign(step)).at(abs(step))):
+                    return found
             return self.closer(found, step, may_be_patched)
 
         for step in steps:
@@ -105,10 +111,17 @@ class Nearby:
     def closer(self, gradient: dict[str, Any], step: float, may_be_patched: bool) -> Any:
         """Return the gradient after a step, or closer if a kink or a bend lies in between."""
         has_zeros = self.anywhere(np.equal(x, 0) for x in self.variables())
-        is_coarse = self.epsilon > np.finfo(np.float32).eps
-        if is_coarse or not (
-            has_zeros or self.anywhere(self.differs(gradient, p) for p in gradient)
-        ):
+        differs = self.anywhere(self.differs(gradient, path) for path in gradient)
+        if self.epsilon > 2 * np.finfo(np.float32).eps:  # It has been printed with two digits.
+            # Only zeros can come closer, and nothing shows whether a sum absorbs their move.
+            close = self.there(np.sign(step) * 2.0**-20) if differs else gradient
+            if self.anywhere(~self.is_close(close[path], gradient[path]) for path in close):
+                raise ValueError(
+                    "The function has a kink here or close by, and half precision has too few"
+                    " digits for its slope. Print the adjoint in float32."
+                )
+            return gradient
+        if not (has_zeros or differs):
             return gradient
         far, sign = self.joined(gradient), np.sign(step)
 
@@ -191,14 +204,26 @@ class Nearby:
             ladder = RoundingLadder(plain, shaken, 32, start, self.epsilon, self.largest)
             if not ladder.cancels():
                 return plain(start), np.zeros(found.shape, bool)
-            entries, is_spoiled, distance = ladder.estimate()
+            entries, distances, distance = ladder.estimate()
+            is_spoiled = distances > 0
             if self.anywhere([is_spoiled & np.isinf(entries)]):
                 raise ValueError(
                     "A formula that is patched here cancels too much for a slope. Write it in a"
                     " form that does not cancel, or start from other arguments."
                 )
             if self.side(sign * min(distance, reach)) is None:  # The function jumps.
-                entries = np.nan * entries
+                return np.nan * entries, is_spoiled
+
+            def leads_back(step: float) -> bool:
+                gap = np.abs(2 * plain(step) - plain(2 * step) - entries)
+                return self.largest(gap) <= 10 * self.epsilon**0.4 * self.largest(entries)
+
+            inverse = self.largest(is_spoiled / distances)
+            if inverse and self.offsets(sign).show_a_bend(1 / inverse, 0.6, leads_back):
+                raise ValueError(
+                    "A formula that is patched here cancels too much for the slope before the next"
+                    " kink. Write it in a form that does not cancel, or start from other arguments."
+                )
             return entries, is_spoiled
 
         with np.errstate(all="ignore"):
@@ -213,14 +238,33 @@ class Nearby:
         self.gradient = self.parted(np.where(is_spoiled | is_spoiled_too, corrected, found))
         return self
 
-    def routed(self, step: float, shakes: bool) -> tuple[np.ndarray, int]:
-        """Return the gradient of `routed_sweeps` after a step, and the hash of their tests."""
+    def offsets(self, sign: int) -> Offsets:
+        """Return those of the value on one side, along the recorded path."""
+
+        @functools.cache
+        def rise(step: float) -> np.ndarray:
+            self.comm.name = "unchecked"
+            try:
+                return np.array([self.moved(sign * step)[0] - self.value])
+            finally:
+                self.comm.name = ""
+
+        def shaken_rise(step: float) -> np.ndarray:
+            return np.array([self.routed(sign * step, shakes=True)[2] - self.value])
+
+        has_only_zeros = not self.anywhere(self.variables())
+        value = np.array([self.value])
+        return Offsets(rise, shaken_rise, self.largest, value, self.epsilon, has_only_zeros)
+
+    def routed(self, step: float, shakes: bool) -> tuple[np.ndarray, int, Any]:
+        """Return the gradient of `routed_sweeps` after a step, their tests' hash, and the value."""
         sweeps = self.sweeps
         self.sweeps, state = routed_sweeps(sweeps, shakes)
         state[:] = shakes, 0
         self.comm.name = "unchecked"  # Made-up errors must not count as another path.
         try:
-            return self.joined(self.moved(step)[1]), int(state[1])
+            value, gradient, _ = self.moved(step)
+            return self.joined(gradient), int(state[1]), value
         finally:
             self.sweeps, self.comm.name = sweeps, ""
 
