@@ -21,7 +21,7 @@ import numpy as np
 _ROUNDINGS = 256
 # A traced program in half precision is settled in single.
 _EPSILON = float(np.finfo(np.float32).eps)
-_MOST_CREDIT = 1 / 16  # For one point.
+_LARGEST_SHARE = 1 / 16  # Of a lookup's points, however coarse they are.
 _SAMPLES = 64
 
 
@@ -43,8 +43,13 @@ def sample(array: Any) -> Any:
 def credit_per_point(xp: ModuleType, points: Any, widths: Any = 1) -> Any:
     """Return the mean credit of a `sample` of points, which lie in cells of these widths."""
     sizes = xp.abs(xp.asarray(points, np.float32) / widths)
-    credits = xp.minimum(_ROUNDINGS * _EPSILON * sizes, _MOST_CREDIT)
+    credits = xp.minimum(_ROUNDINGS * _EPSILON * sizes, _LARGEST_SHARE)
     return xp.where(xp.isfinite(sizes), credits, 0).mean()
+
+
+def is_paid(count: Any, size: int, credit: Any) -> Any:
+    """Return whether so many ties among `size` points may be passed over."""
+    return (count <= credit) & (count <= _LARGEST_SHARE * size)
 
 
 def counted(xp: ModuleType, points: Any, is_tied: Any, credit: Any) -> tuple[Any, Any]:
@@ -56,6 +61,6 @@ def counted(xp: ModuleType, points: Any, is_tied: Any, credit: Any) -> tuple[Any
     are_paid = []
     for kind in (is_tied & ~is_outermost, is_tied & is_outermost):
         count = xp.sum(kind, dtype=np.float32)
-        are_paid.append(count <= credit)
+        are_paid.append(is_paid(count, points.size, credit))
         credit = credit - count * are_paid[-1]
     return is_tied & ~xp.where(is_outermost, are_paid[1], are_paid[0]), credit

@@ -40,11 +40,25 @@ def cells(xp):
         "quotient": lambda s: (s // 1).astype(int),
         "searchsorted": lambda s: xp.searchsorted(KNOTS, s),
         "digitize": lambda s: xp.digitize(s, KNOTS),
+        "rint": lambda s: xp.rint(s - 0.5).astype(int),
+        "round": lambda s: xp.round(s - 0.5).astype(int),
+        "trunc": lambda s: xp.trunc(s).astype(int),
+        "count": lambda s: xp.sum(s[:, None] >= KNOTS, axis=1),
+        "first": lambda s: xp.argmax(s[:, None] < KNOTS, axis=1),
     }
 
 
+def by_an_assignment(s):
+    cell = np.zeros(1, int)
+    cell[:] = s
+    return cell
+
+
 RECORDED = cells(np) | {
+    "assignment": by_an_assignment,
     "divmod": lambda s: np.divmod(s, 1)[0].astype(int),
+    "Python's round": lambda s: round(s[0] - 0.5),
+    "math.trunc": lambda s: math.trunc(s[0]),
     "int": lambda s: int(s[0]),
     "math.floor": lambda s: math.floor(s[0]),
     "quotient of a number": lambda s: int(s[0] // 1),
@@ -84,6 +98,35 @@ def test_a_traced_lookup(name):
     assert gradient(fn, jnp.zeros(1)) == pytest.approx(1)
 
 
+@numba.njit
+def triangle_wave(x):
+    return abs((2 + x) % 1 - 0.5)
+
+
+def test_a_kink_where_a_remainder_jumps():
+    for xp in (np, jnp):
+        found = gradient(
+            lambda x, xp=xp: abs(xp.fmod(2 + x, 1) - 0.5) - abs(xp.fmod(2 - x, 1) - 0.5),
+            xp.zeros(()),
+        )
+        assert found == 0
+    assert gradient(lambda x: triangle_wave(x) - triangle_wave(-x), 0.0) == 0
+
+
+def test_rounding_in_a_value_of_zero_is_no_jump():
+    def wave(x):
+        return abs(x + 0.5 - jnp.round(x + 0.5))
+
+    with jax.enable_x64():
+        assert gradient(lambda x: wave(x) - wave(-x), jnp.zeros(())) == 0
+
+
+def test_a_traced_lookup_between_its_knots_meets_no_tie(monkeypatch):
+    monkeypatch.setattr(traced, "settled", None)
+    for cell in cells(jnp).values():
+        assert gradient(lambda x, cell=cell: lookup(cell, jnp)(x).sum(), jnp.full(1, 0.3)) == 1
+
+
 @pytest.mark.parametrize(
     "ramp",
     [
@@ -104,12 +147,14 @@ def in_a_kernel(x, which):
         i = int(s // 1.0) - 1
     elif which == 2:
         i = np.searchsorted(KNOTS, s) - 1
+    elif which == 3:
+        i = round(s - 0.5) - 1
     else:
         i = math.floor(s) - 1
     return VALUES[i] + (s - KNOTS[i]) * (VALUES[i + 1] - VALUES[i])
 
 
-@pytest.mark.parametrize("which", range(4))
+@pytest.mark.parametrize("which", range(5))
 def test_a_lookup_in_a_kernel(which):
     def fn(x):
         return in_a_kernel(x, which) - in_a_kernel(-x, which)

@@ -174,19 +174,22 @@ class Decisions:
             self._tie(Tie(site, role, -1, sample, is_of_two_variables=True))
 
     def rounded(self, real: ArrayLike, value: Value, whole: ArrayLike, name: str) -> None:
-        """Note that `whole` is the `floor`, `ceil` or `trunc` of an array."""
+        """Note that `whole` is the `floor`, `ceil`, `trunc` or `rint` of an array."""
         if value.data is not None or value.type[1].kind != "f":
             return
         points = np.asarray(real)
-        is_whole = np.trunc(points) == points
+        with np.errstate(invalid="ignore"):
+            is_on_an_edge = (
+                (abs(points - whole) == 0.5) if name == "rint" else (np.trunc(points) == points)
+            )
         if name == "trunc":
-            is_whole &= points != 0  # Both sides are rounded to it.
-        if (is_tied := self.beyond_chance(points, is_whole)) is None:
+            is_on_an_edge &= points != 0  # Both sides are rounded to it.
+        if (is_tied := self.beyond_chance(points, is_on_an_edge)) is None:
             return
         # A quotient may have been rounded up to a whole number, and a cast may have overflowed.
-        edges = np.asarray(whole, DOUBLE)
-        is_tied = is_tied & (edges == points) & np.isfinite(points)
-        senses = _sense_of_rounding(name, edges)
+        edges, cells = np.asarray(points, DOUBLE), np.asarray(whole, DOUBLE)
+        is_tied = is_tied & (abs(np.nan_to_num(edges) - cells) < 1)
+        senses = _sense_of_rounding(name, edges, cells)
         for sense in (1, -1):
             if (among := is_tied & (senses == sense)).any():
                 self.on_edges(value, self._tape.constant(edges), among, sense)
@@ -208,18 +211,20 @@ class Decisions:
         with np.errstate(all="ignore"):
             rate = chance.credit_per_point(np, chance.sample(points), widths())
         credit = self._credits[account] + float(rate) * self._uncredited.pop(account)
-        if count <= credit:  # This is what `counted` would find, with no further pass.
+        if chance.is_paid(count, points.size, credit):  # That saves the passes of `counted`.
             self._credits[account] = credit - int(count)
             return None
         is_tied, self._credits[account] = chance.counted(np, points, is_tied, credit)
         return np.asarray(is_tied)
 
-    def rounded_number(self, name: str, whole: float, source: Source, site: int) -> None:
-        """Note the same of a tracked number that was whole already."""
+    def rounded_number(
+        self, name: str, real: float, whole: float, source: Source, site: int
+    ) -> None:
+        """Note the same of a tracked number that is on an edge."""
         line = sites.SITES[site]
-        sense = int(_sense_of_rounding(name, whole))
+        sense = int(_sense_of_rounding(name, real, whole))
         if sense and (role := self._role(line)) is not Role.REPORTS:
-            test = self._test(whole, whole, (source, None), Role.OTHER, line)
+            test = self._test(real, real, (source, None), Role.OTHER, line)
             self._tie(Tie(line, role, sense, test, uses=Uses(is_fixed=True)))
 
     def on_edges(self, points: Value, edges: Value, among: np.ndarray, sense: int) -> None:
@@ -371,8 +376,10 @@ def _caller_of_library() -> tuple[str, Site]:
     return package, Site(frame.f_code.co_filename, frame.f_lineno)
 
 
-def _sense_of_rounding(name: str, whole: ArrayLike) -> Any:
-    """Return the side of a whole number that is rounded to it, or 0 if both are."""
+def _sense_of_rounding(name: str, edge: Any, whole: Any) -> Any:
+    """Return the side of an edge that is rounded to the same whole number, or 0 if both are."""
+    if name == "rint":
+        return np.sign(whole - edge)
     return np.sign(whole) if name == "trunc" else 1 if name == "floor" else -1
 
 

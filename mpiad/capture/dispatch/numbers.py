@@ -93,6 +93,7 @@ _ROUNDINGS: dict[object, str] = {
     getattr(module, name): name for module in (np, math) for name in ("floor", "ceil")
 }
 _ROUNDINGS[int] = "trunc"
+_NEAREST: frozenset[object] = frozenset({round, np.rint})
 _QUOTIENTS: frozenset[object] = frozenset({operator.floordiv, operator.ifloordiv})
 _EXTREMES: dict[object, int] = {max: OPERATIONS.index("maximum"), min: OPERATIONS.index("minimum")}
 CONVERSIONS: frozenset[object] = FLOATS
@@ -153,10 +154,13 @@ class Numbers:
             self._decisions.nan(self._source(operands[0]), site)
         elif function in _ROUNDINGS and result == operands[0] and math.isfinite(result):
             source = self._source(operands[0])
-            self._decisions.rounded_number(_ROUNDINGS[function], result, source, site)
+            self._decisions.rounded_number(_ROUNDINGS[function], result, result, source, site)
+        elif function in _NEAREST and math.isfinite(result) and abs(result - operands[0]) == 0.5:
+            source = self._source(operands[0])
+            self._decisions.rounded_number("rint", operands[0], result, source, site)
         elif function in _QUOTIENTS and result * operands[1] == operands[0]:
             self.computed(_DIVIDE, quotient := result * 1.0, operands[0], operands[1], site)
-            self._decisions.rounded_number("floor", result, self._source(quotient), site)
+            self._decisions.rounded_number("floor", result, result, self._source(quotient), site)
             stretch = self._tape.stretch
         elif function in (max, min):
             tied = {id(x): x for x in operands if x == result}

@@ -38,6 +38,7 @@ from mpiad.capture.memory import lineage, solver_inputs, storage, wrapped
 from mpiad.capture.memory.buffers import C_DATA
 from mpiad.capture.memory.keepers import Addresses, is_own_build
 from mpiad.capture.memory.reach import captured, newness, reachable
+from mpiad.capture.numpy import comparing
 from mpiad.capture.session import ARRAY_TYPES, Call, Session, Unsupported
 from mpiad.scripts import is_library
 from mpiad.trace.tape import Value
@@ -296,6 +297,8 @@ def set_item(session: Session, call: Call, container: Any) -> object:
         session.refuse(call, session.causes(call.args[2:]), _UNKNOWN_OBJECT)
     elif package not in PURE and package not in sys.stdlib_module_names:
         storage.escape(session, package, session.causes(call.args[2:]))
+    if kind in ARRAY_TYPES and container.dtype.kind in "iu":
+        comparing.note_rounding(session, call.args[-1], "trunc", call.site)
     target = f"an array of {container.dtype}" if kind in ARRAY_TYPES else f"a {kind.__name__}"
     what = f"this assignment to {target}"
     if package in TABLES and kind.__name__ in _HAVE_COLUMNS and isinstance(call.args[1], str):

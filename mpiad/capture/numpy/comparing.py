@@ -10,7 +10,8 @@ import numpy as np
 from mpiad import chance
 from mpiad.capture.decisions.choices import Choices
 from mpiad.capture.decisions.masks import Uses
-from mpiad.capture.session import Call, Handler, Session
+from mpiad.capture.session import Call, Handler, Session, is_representable
+from mpiad.errors import Site
 from mpiad.trace import tape_ops
 from mpiad.trace.tape import Op
 
@@ -129,6 +130,28 @@ def searching(handler: Handler, name: str) -> Handler:
         return result
 
     return noting
+
+
+def rounding(handler: Handler, name: str) -> Handler:
+    """Wrap the handler of a function that is no ufunc, and gives a `trunc` or a `rint`."""
+
+    def noting(session: Session, call: Call) -> object:
+        decimals = call.args[1] if name == "rint" and call.args[1:] else call.kwargs.get("decimals")
+        if call.args and not decimals:
+            note_rounding(session, call.args[0], name, call.site)
+        return handler(session, call)
+
+    return noting
+
+
+def note_rounding(session: Session, thing: Any, name: str, site: Site) -> None:
+    """Log the entries on a cell's edge of something that is about to be rounded."""
+    is_real = isinstance(thing, float | np.floating) or (
+        type(thing) is np.ndarray and thing.dtype.kind == "f"
+    )
+    if is_real and is_representable(thing) and session.touches(thing):
+        session.tape.site = site
+        session.decisions.rounded(thing, session.operand(thing), getattr(np, name)(thing), name)
 
 
 def closeness(handler: Handler) -> Handler:

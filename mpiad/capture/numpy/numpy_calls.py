@@ -417,7 +417,7 @@ BY_NAME: dict[str, Handler] = {
     **dict.fromkeys(
         ("unique", "unique_all", "unique_counts", "unique_inverse", "unique_values"), moves.unique
     ),
-    **{name: coarse(_TABLED[name]) for name in ("around", "round")},
+    **{name: coarse(comparing.rounding(_TABLED[name], "rint")) for name in ("around", "round")},
     **{name: comparing.truth(_TABLED[name]) for name in ("all", "count_nonzero")},
     **{name: comparing.equality(_TABLED[name]) for name in ("array_equal", "array_equiv")},
     **{name: comparing.closeness(_TABLED[name]) for name in ("allclose", "isclose")},
@@ -428,6 +428,7 @@ BY_NAME: dict[str, Handler] = {
     "copyto": _copyto,
     "einsum": _einsum,
     "fill_diagonal": _fill_diagonal,
+    "fix": comparing.rounding(_TABLED["fix"], "trunc"),
     "full_like": _full_like,
     "linalg.cholesky": definite(_TABLED["linalg.cholesky"]),
     "linalg.cond": smooth(

@@ -38,7 +38,7 @@ _STEPS = (np.sign, np.heaviside)
 _FUSSY = frozenset({np.matmul, np.power})  # Only some of their calls are direct.
 _WEAK = frozenset({int, float, complex})  # A Python number does not widen an array.
 _ROUNDINGS = {np.floor: "floor", np.ceil: "ceil", np.trunc: "trunc", np.floor_divide: "floor"}
-_ROUNDINGS |= {np.divmod: "floor", np.modf: "trunc"}
+_ROUNDINGS |= {np.divmod: "floor", np.modf: "trunc", np.rint: "rint"}
 _DECIDING = {*COMPARISONS, *_STEPS, np.logical_and, np.logical_or, np.logical_not, np.logical_xor}
 _DECIDING |= set(_ROUNDINGS)
 

@@ -14,7 +14,7 @@ from jax import lax
 from mpiad import functions
 from mpiad.capture.dispatch import unknown
 from mpiad.capture.dispatch.signatures import Entry, handler_of
-from mpiad.capture.numpy import ufunc_table, ufuncs
+from mpiad.capture.numpy import comparing, ufunc_table, ufuncs
 from mpiad.capture.session import Call, Handler, Session, Unsupported, type_of
 from mpiad.typing import UserFunction
 
@@ -132,6 +132,7 @@ def _handlers() -> dict[object, Handler]:
             elif isinstance(ufunc, np.ufunc) and ufunc in ufunc_table.JAX:
                 is_stepwise = ufunc in ufunc_table.IS_STEPWISE
                 handlers[function] = _of_numbers(ufunc_table.JAX[ufunc], dtype, is_stepwise)
+    handlers[math.trunc] = comparing.rounding(handlers[math.trunc], "trunc")
     return handlers | {vars(statistics)[name]: _statistic(f) for name, f in _STATISTICS.items()}
 
 

@@ -187,7 +187,7 @@ class Limit:
         step = min(_WIDE, max(self._epsilon**0.57, approach.tolerance * _SHRINK**2))
         with np.errstate(all="ignore"):
             found = self._extrapolated(read, step, may_differ=step < _WIDE)
-            closest = min(tried)
+            closest = min(filter(None, tried))
             may_cancel = approach.may_be_patched or self._first.is_of_second_order
             may_cancel = may_cancel or self._has_a_vanishing_divisor(read, step, found)
             distances = np.zeros(len(self._units))
@@ -278,14 +278,19 @@ class Limit:
             raise Error(located(_CANCELS))
         # Close by, rounding alone may look like a jump.
         step = min(distance, self._reach)
-        if found is Failure.JUMP and self._jumps(step, read(step), read(step / _SHRINK)):
+        if found is Failure.JUMP and self._jumps(read, step):
             return found
         return limits
 
-    def _jumps(self, step: float, far: _Reading, near: _Reading) -> bool:
+    def _jumps(self, read: _Reader, step: float) -> bool:
         """Return whether the value jumps, from the readings at `step` and the next distance."""
+        far, near = read(step), read(step / _SHRINK)
         explained = self._noise + step * self.largest(far.entries)
-        return near.move > _SLOWEST * far.move and near.move > explained
+        if not (near.move > _SLOWEST * far.move and near.move > explained):
+            return False
+        # Where terms cancel in both the value and the slope, the slope of the tied path still
+        # shows how large they are, and so what rounding leaves of them.
+        return near.move > ROUNDINGS * self._epsilon * self.largest(read(0).entries)
 
     def _extrapolated(self, read: _Reader, step: float, may_differ: bool) -> np.ndarray | Failure:
         """Return the limit from `step` and shorter distances.
@@ -297,7 +302,7 @@ class Limit:
             readings.append(read(distance))
             if not self._on_all_ranks(~np.isnan(readings[-1].entries)):
                 return Failure.NOT_A_NUMBER
-        if self._jumps(step, *readings):
+        if self._jumps(read, step):
             return Failure.JUMP
         first, second = (reading.entries for reading in readings)
         if not self._on_all_ranks(np.isfinite([first, second])):

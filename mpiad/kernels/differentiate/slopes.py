@@ -82,11 +82,14 @@ _ORDERINGS = {"less", "less_equal", "greater", "greater_equal"}
 _BOTH_WAYS = ("{a}", "{b}"), ("{b}", "{a}")
 COMPARISONS = {*_ORDERINGS, "equal", "not_equal"}
 _KINKS = {"absolute": "{a} == 0", "maximum": "{a} == {b}", "minimum": "{a} == {b}"}
+# A periodic function of a remainder may have a kink where that jumps.
+_KINKS |= {"remainder": "{y} == 0", "fmod": "({y} == 0) & ({a} != 0)"}
 _TIES = {**dict.fromkeys(COMPARISONS, "{a} == {b}"), "sign": "{a} == 0"}
 _TIES |= {"copysign": "{a} == 0 or {b} == 0"}
 # When a rule that finds the cell of a table has found a point on an edge.
 _EDGES = dict.fromkeys(("floor", "ceil"), "{a} == np.floor({a})")
 _EDGES |= dict.fromkeys(("trunc", "cast"), "({a} == np.floor({a})) & ({a} != 0)")
+_EDGES |= dict.fromkeys(("rint", "round"), "{a} - np.floor({a}) == 0.5")
 _EDGES |= {
     "floor_divide": "{a} == np.floor_divide({a}, {b}) * {b}",
     "searchsorted": "np.any(np.searchsorted({a}, {b}) != np.searchsorted({a}, {b}, 'right'))",

@@ -17,10 +17,12 @@ from mpiad.compat import Program
 from mpiad.transform.analysis.dataflow import equations
 from mpiad.transform.rewriting import State
 
+_FINDING = {"floor", "ceil", "round", "floor_divide", "searchsorted", "convert_element_type"}
+
 
 def finds_a_cell(eqn: JaxprEqn) -> bool:
     name = _name(eqn)
-    if name not in ("floor", "ceil", "floor_divide", "searchsorted", "convert_element_type"):
+    if name not in _FINDING:
         return False
     first, result = (compat.shape_of(atom.aval) for atom in (eqn.invars[0], eqn.outvars[0]))
     if name == "searchsorted":
@@ -58,7 +60,7 @@ def edges(
         points = points / operands[1]
     else:
         margin = points - cell.astype(points.dtype)
-    is_tied = margin == 0
+    is_tied = abs(margin) == 0.5 if name == "round" else margin == 0
     if name == "convert_element_type":
         is_tied &= cell != 0  # It rounds towards zero, so that is no edge.
     if (account := _account(eqn)) is not None:
@@ -80,6 +82,9 @@ def _account(eqn: JaxprEqn) -> int | None:
 def _name(eqn: JaxprEqn) -> str:
     """Return the name of the primitive, or of the function of JAX's that is called."""
     name: str = eqn.primitive.name
-    if name == "jit" and compat.is_of_jax(next(compat.sub_programs(eqn))):
-        name = eqn.params["name"]
-    return name
+    is_a_call = name == "jit" and eqn.params["name"] in ("floor_divide", "searchsorted")
+    return (
+        eqn.params["name"]
+        if is_a_call and compat.is_of_jax(next(compat.sub_programs(eqn)))
+        else name
+    )

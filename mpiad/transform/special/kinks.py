@@ -30,13 +30,15 @@ from mpiad.transform.special import cells
 
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 _EXTREMES = {"max": jnp.greater, "min": jnp.less}
-_KINKS = {*_EXTREMES, *_COMPARISONS, "abs", "sign", "clamp", "sort"}
+_KINKS = {*_EXTREMES, *_COMPARISONS, "abs", "sign", "clamp", "sort", "rem"}
 _KINKS |= {"reduce_max", "reduce_min", "cummax", "cummin"}
 # For each primitive whose value is finite where its slope is not, the magnitude of the operand
 # there.
 _ROOTS = {"sqrt": 0, "cbrt": 0, "pow": 0, "atan2": 0, "asin": 1, "acos": 1, "acosh": 1}
 # They give the places of entries, in an order of their own at a tie.
 _CHOICES = {"argmax", "argmin", "sort", "top_k"}
+# They may make an index from a mask, as `sum(x > knots)` and `where(u > 0, i - 1, i)` do.
+_COUNTING = {"reduce_sum", "cumsum", "argmax", "argmin", "select_n", "add", "sub", "mul"}
 # JAX's functions whose own rules choose a slope at a kink, and where those kinks are.
 _RECTIFIERS = {"relu": (0,), "relu6": (0, 6)}
 _RESHAPING = {"broadcast_in_dim", "reshape", "squeeze"}
@@ -180,8 +182,7 @@ class _Watched(_Sided):
         choices = self._choices_of(operands)
         if not choices or operands[1:]:  # What has been rounded before is on no new edge.
             margin, is_tied, self.state = cells.edges(eqn, operands, cell, self.state)
-            moving = _weighted(jnp.where(is_tied, margin, 0).ravel(), 0)
-            choices.append((jnp.sum(moving), jnp.any(is_tied)))
+            choices.append(_among(margin, is_tied))
         self._indices[id(cell)] = cell, _joined(choices)
         return cell
 
@@ -194,6 +195,8 @@ class _Watched(_Sided):
         kept = int(name == "sort")  # Its keys are watched entry by entry.
         if name in _CHOICES and _is_real(eqn.invars[0]) and results[kept:]:
             choices.append(_choice(eqn, operands[0], results))
+        elif name in _COUNTING and not has_derivative(eqn.outvars[0]):
+            choices += [_among(margin, margin == 0) for margin in self._margins_of(operands)]
         if not choices:
             return results
         joined = _joined(choices)
@@ -224,6 +227,8 @@ def _watched_kink(
         return [_watched(y, jnp.real(x) + jnp.pi * jnp.imag(x), x == 0)]
     if name in ("abs", "sign"):
         return [_watched_at_zeros(y, [x]) if name == "abs" else _undecided_at_zeros(y, [x], True)]
+    if name == "rem":  # A periodic function of it may have a kink where it jumps.
+        return [_watched(y, y, (y == 0) & (x != 0))]
     if name in ("max", "min", "clamp"):
         return [_watched_at_zeros(y, [a - b for a, b in pairwise(operands)])]
     if name in ("reduce_max", "reduce_min"):
@@ -258,6 +263,11 @@ def _choice(eqn: JaxprEqn, x: jax.Array, results: list[jax.Array]) -> tuple[jax.
     if name != "sort" and chosen.shape[axis]:
         is_tied |= jnp.any(jnp.sum(fixed == jnp.take(chosen, jnp.array([-1]), axis), axis) > 1)
     return jnp.sum(_weighted(x, axis % x.ndim)), is_tied
+
+
+def _among(margin: jax.Array, is_tied: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Return a number that moves with the tied entries' margins, and whether there are any."""
+    return jnp.sum(_weighted(jnp.where(is_tied, margin, 0).ravel(), 0)), jnp.any(is_tied)
 
 
 def _joined(choices: Sequence[tuple[jax.Array, jax.Array]]) -> tuple[jax.Array, jax.Array]:
@@ -326,7 +336,8 @@ def _undecided_at_zeros(
 _undecided = with_tangents(
     lambda y, margin, is_tied: y,
     lambda dot, *_: dot,
-    lambda dot, *values: dot * jnp.where(values[-1], jnp.nan, 0),
+    # The outer select keeps another alarm's NaN from a margin that is not tied.
+    lambda dot, *values: jnp.where(values[-1], dot * jnp.where(values[-1], jnp.nan, 0), 0),
     lambda dot, *_: dot,
 )
 
