@@ -273,7 +273,7 @@ class Recorder:
             session.log.close()
         self._has_solvers = solvers.link(group, session, entries, self._arguments)
         watched = doubts.drop_passive()
-        if session.is_printed:
+        if session.is_printed or (witness and witness.has_effects and not self._has_solvers):
             unneeded.drop(group, session.log, labels, nodes, [*self._outputs, *watched])
         kinds = *doubts.kinds(), patches.has_unlogged_tests(nodes)
         has_ties, has_loops, has_other_tests = np.any(group.gather(kinds), axis=0).tolist()
@@ -363,7 +363,10 @@ class Recorder:
             return []
         refused = {value for value, _ in session.tape.refusals}
         outside = [witness.changing, *witness.starts] if witness else []
-        return guards.find_frozen(nodes, session.log.post_nodes(), refused, outside)
+        posts = session.log.post_nodes()
+        if witness and witness.shown_lines:
+            posts = {post for post in posts if post.site[:2] not in witness.shown_lines}
+        return guards.find_frozen(nodes, posts, refused, outside)
 
     def _probe(self, entries: list[Node | Marker], doubts: Doubts, watched: list[Value]) -> Probe:
         outputs = [*watched, *self._outputs]

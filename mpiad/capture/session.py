@@ -26,11 +26,11 @@ from mpiad.capture.memory.buffers import SCALAR_TYPES, TRACKED_DTYPES
 from mpiad.capture.memory.reach import reachable
 from mpiad.capture.memory.shadow import Shadow
 from mpiad.capture.mpi.messages import Log
-from mpiad.errors import Site
+from mpiad.errors import Site, user_site
 from mpiad.trace import tape_ops
 from mpiad.trace.call_stacks import TapeWithCalls
 from mpiad.trace.sites import site_number
-from mpiad.trace.tape import Op, Tape, Type, Value
+from mpiad.trace.tape import Node, Op, Tape, Type, Value
 from mpiad.typing import Shape, UserFunction
 
 T = TypeVar("T")
@@ -120,6 +120,9 @@ class Session:
         self.roots: list[object] = []  # What leads to the arrays from before the call.
         # Given each function that the program calls and its stand-in, it returns the one to call.
         self.on_call: Callable[[object, UserFunction, Site], UserFunction] | None = None
+        # The lines that only show what they compute, by file and number, and the guards made there.
+        self.shown_lines: Container[tuple[str, int]] = ()
+        self.shown_guards: list[Node] = []
         self._kept: dict[type, object] = {}
 
     def kept(self, kind: type[T]) -> T:
@@ -269,7 +272,7 @@ class Session:
             self.decisions.masks.made(expected, value)
             # A guard on a single value is also where the tape is cut.
             if self.keeps_guards or not value.type[0]:
-                self.tape.add(_GUARD, (value, self.tape.constant(np.asarray(expected))))
+                self._add_guard(_GUARD, (value, self.tape.constant(np.asarray(expected))))
 
     def tests_for_zero(self, thing: object, value: Value) -> None:
         """Note that the program's path depends on which entries are zero."""
@@ -281,7 +284,13 @@ class Session:
     def unguardable(self, causes: Sequence[Value]) -> None:
         """Note that the recording is right only at these arguments, if any cause is active."""
         if causes:
-            self.tape.add(Op(tape_ops.failing_guard), causes)
+            self._add_guard(Op(tape_ops.failing_guard), causes)
+
+    def _add_guard(self, op: Op, inputs: Sequence[Value]) -> None:
+        node, lines = self.tape.add(op, inputs), self.shown_lines
+        # The tape's site may still be that of an earlier line.
+        if lines and node.site[:2] in lines and user_site()[:2] in lines:
+            self.shown_guards.append(node)
 
     def depends_on(self, things: Iterable[object], site: Site) -> None:
         """Note that the program's path depends on these things in a way that no guard describes."""

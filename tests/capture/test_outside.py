@@ -27,6 +27,7 @@ import random
 import re
 import statistics
 import sys
+import tempfile
 import threading
 import time
 import types
@@ -604,6 +605,203 @@ def an_optimiser_that_reports(folder):
 # No replay could stand for these.
 
 
+@case(WRITES)
+def a_history_that_is_saved_whole(folder):
+    history = []
+    note = lambda x: history.append(x.sum())  # noqa: E731
+
+    def weights(x):
+        note(x)
+        table = np.array(history)
+        np.save(folder / "history", table)
+        return 2.0
+
+    return weights, nothing, lambda: np.load(folder / "history.npy").tolist()
+
+
+@case(WRITES)
+def a_counter_that_names_files(folder):
+    model = Model()
+
+    def weights(x):
+        model.calls += 1
+        name = f"call_{model.calls}"
+        with open(folder / name, "w") as text, h5py.File(folder / "all.h5", "a") as store:
+            text.write(name)
+            store[name] = x
+        return model.dt
+
+    return weights, nothing, lambda: sorted(os.listdir(folder))
+
+
+@case(WRITES)
+def a_diagnostic_that_is_kept_in_a_history(folder):
+    model = Model()
+    model.energy = 0.0
+
+    def weights(x):
+        model.energy = float(x @ x)
+        model.history.append({"energy": round(model.energy, 3)})
+        return model.dt
+
+    return weights, nothing, lambda: model.history
+
+
+@case(WRITES)
+def counts_that_are_only_printed(folder):
+    def weights(x):
+        large = np.count_nonzero(x > 1.5)
+        if np.any(x > 2.5):
+            print(large, np.histogram(x, [0, 1.5, 9])[0], time.strftime("%Y"))
+        print(large)
+        return 2.0
+
+    return weights, nothing, nothing
+
+
+@case(WRITES)
+def a_dataset_that_grows(folder):
+    def weights(x):
+        with h5py.File(folder / "x.h5", "w") as file:
+            rows = file.create_dataset("x", (0, N), float, maxshape=(None, N))
+            for step in range(2):
+                rows.resize(rows.shape[0] + 1, axis=0)
+                rows[-1] = step * x
+        return 2.0
+
+    def observe():
+        with h5py.File(folder / "x.h5") as file:
+            return file["x"][:].tolist()
+
+    return weights, nothing, observe
+
+
+@case(WRITES)
+def a_temporary_folder(folder):
+    def weights(x):
+        with tempfile.TemporaryDirectory(dir=folder) as inner:
+            np.save(os.path.join(inner, "x"), x)
+        return 2.0
+
+    return weights, nothing, nothing
+
+
+@case(WRITES)
+def a_file_of_mpis(folder):
+    def weights(x):
+        file = MPI.File.Open(MPI.COMM_SELF, str(folder / "x"), MPI.MODE_WRONLY | MPI.MODE_CREATE)
+        file.Write_at_all(0, x)
+        file.Close()
+        return 2.0
+
+    return weights, nothing, lambda: np.fromfile(folder / "x").tolist()
+
+
+@case(WRITES)
+def a_number_that_is_replaced_before_it_is_used(folder):
+    model, settings = Model(), {"level": 0.0}
+
+    def weights(x):
+        model.dt, settings["level"] = x.sum(), x[0]
+        return 2.0 + model.dt - N * settings["level"] - (x.sum() - N * x[0])
+
+    return weights, nothing, lambda: (float(model.dt), float(settings["level"]))
+
+
+@case(WRITES)
+def a_solver_that_makes_its_arrays_anew(folder):
+    model = Model()
+    model.field = None
+
+    def weights(x):
+        model.field, model.dt = 2 * x, x[0]
+        return 2.0 + 0 * model.field * model.dt
+
+    return weights, nothing, lambda: model.field.tolist()
+
+
+@case(RECORDS)
+def a_number_that_the_last_call_has_left(folder):
+    model = Model()
+
+    def weights(x):
+        earlier, model.dt = model.dt, model.dt + x[0] + 1
+        return earlier
+
+    return weights, nothing, nothing
+
+
+def counting(use):
+    """A case whose count of calls reaches the weights by way of `use(model)`."""
+    model = Model()
+
+    def weights(x):
+        model.calls += 1
+        print(end="")
+        return float(use(model))
+
+    return weights, nothing, nothing
+
+
+@case(RECORDS)
+def a_history_that_another_function_reads(folder):
+    def use(model):
+        model.history.append(model.calls)
+        return last(model)
+
+    def last(model):
+        return model.history.pop()
+
+    return counting(use)
+
+
+@case(RECORDS)
+def a_history_with_another_name(folder):
+    def use(model):
+        attach(model, own := [])
+        model.history.append(model.calls)
+        return own[0]
+
+    def attach(model, own):
+        model.history = own
+
+    return counting(use)
+
+
+@case(RECORDS)
+def a_local_list_with_another_name(folder):
+    def use(model):
+        own = []
+        other = own
+        other.append(model.calls)
+        return own[0]
+
+    return counting(use)
+
+
+@case(RECORDS)
+def a_view_that_is_changed_in_place(folder):
+    def use(model):
+        rows = np.zeros((9, 1))
+        row = rows[model.calls]
+        row += 1
+        return rows.argmax()
+
+    return counting(use)
+
+
+@case(RECORDS)
+def an_assignment_that_only_tries(folder):
+    def use(model):
+        try:
+            _ = (1, 2, 3, 4, 5, 6)[model.calls]
+        except IndexError:
+            return 7
+        return 2
+
+    return counting(use)
+
+
 @case(RECORDS)
 def a_generator(folder):
     generator = np.random.default_rng(0)
@@ -850,6 +1048,59 @@ def test_a_reduction_with_one_of_mpis_operators_is_replayed():
     for value in (1.0, 2.0):
         assert gradient(np.full(N, value))[1] == value
     assert mpiad.stats(gradient).replayed == 1
+
+
+def test_an_integer_that_is_printed_and_read_back_keeps_its_guard():
+    def weights(x):
+        text = io.StringIO()
+        print(np.count_nonzero(x > 1.5), file=text)
+        return 1.0 + int(text.getvalue())
+
+    gradient = with_mpiad(weights)
+    assert [gradient(np.full(N, x))[0] for x in (1.0, 1.1, 2.0)] == [1, 1, 1 + N]
+
+
+def test_a_class_that_the_function_calls_needs_no_second_recording():
+    gradient = with_mpiad(lambda x: Model().dt)
+    for _ in range(2):
+        assert gradient(np.ones(N))[0] == 0.5
+    assert mpiad.stats(gradient).recorded == 1
+
+
+@pytest.mark.ranks(3)
+def test_a_clock_that_all_ranks_reduce_and_only_print_is_replayed():
+    comm = MPI.COMM_WORLD
+
+    def fn(x):
+        start = MPI.Wtime()
+        total = comm.allreduce(x @ x)
+        slowest = comm.reduce(MPI.Wtime() - start, MPI.MAX)
+        if comm.rank == 0:
+            print(slowest)
+        return total
+
+    gradient = mpiad.grad(fn)
+    for x in (np.arange(3.0) + comm.rank, np.ones(N) + comm.rank):
+        np.testing.assert_array_equal(gradient(x), 2 * x)
+    assert mpiad.stats(gradient).replayed_and_run == 1
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("jit", [False, True])
+def test_what_one_rank_only_prints_may_matter_to_another(jit):
+    comm, model = MPI.COMM_WORLD, Model()
+
+    def shows():
+        print(comm.allreduce(model.dt))
+        return 1.0
+
+    def uses():
+        return comm.allreduce(1.0)
+
+    weight = uses if comm.rank else shows
+    gradient = mpiad.grad(lambda x: comm.allreduce(weight() * x.sum()), replicated=(), jit=jit)
+    for model.dt in (0.5, 0.5, 0.5, 4.0):
+        assert gradient(np.zeros(N))[0] == (2 + model.dt if comm.rank else 1)
 
 
 def test_a_clock_that_is_computed_with_is_read_anew():

@@ -281,6 +281,15 @@ def test_a_function_with_a_guard_on_one_rank_runs_after_its_replay():
     assert counts == [0, 9, 9]  # The last replay has strayed, and the call was recorded.
 
 
+def test_a_replay_leaves_out_the_messages_of_a_diagnostic():
+    def reporting(u):
+        u = u * u if u[0] > 0 else u  # With a guard, the replay sends its own messages.
+        print(comm.allreduce(np.linalg.norm(u), MPI.MAX), comm.gather(u[0]))
+        return shifting(u)
+
+    assert sends_of_calls(reporting, 50) == [0, 9, 9]
+
+
 def test_a_kink_that_is_first_met_after_the_function_has_run():
     runs = []
 

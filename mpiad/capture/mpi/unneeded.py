@@ -1,7 +1,7 @@
 """Dropping the active messages that no rank's result needs, such as those of a progress report.
 
-A gradient just reverses them, with zeros, since finding them takes more rounds of communication.
-A printed adjoint is better without them.
+Finding them takes more rounds of communication, so most recordings just reverse them, with zeros.
+A printed adjoint is better without them, and so are the replays of a function that has effects.
 
 The unit is a line that receives, with the calls that lead to it. If the result needs one of its
 messages, all of them stay, so that the iterations of a loop remain alike. Each round follows what

@@ -90,6 +90,9 @@ _PATTERNS = {effect: re.compile("|".join(text.split())) for effect, text in _EFF
 _OF_MPI = re.compile(
     r"\w*[cC]omm|Request|Prequest|Status|Datatype|Group|Message|Win|Op|\w+_mem|Compute_dims|Get_\w+"
 )
+_WRITING_TO_A_FILE = re.compile(
+    r"mpi4py\.(Open|Close|Delete|Sync|Seek|Preallocate|Set_(view|size)|(W|Iw)rite\w*)"
+)
 _DRAWN = frozenset({"Artist", "Colorbar", "FigureCanvasBase", "AbstractMovieWriter", "PdfPages"})
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _BOOKKEEPING = re.compile(
@@ -157,6 +160,8 @@ def effect_of(function: object) -> CallEffect:
         return CallEffect.OUTPUT
     if package == "mpi4py":
         owner = getattr(function, "__qualname__", "").partition(".")[0]
+        if owner == "File" and _WRITING_TO_A_FILE.fullmatch(name):
+            return CallEffect.OUTPUT
         return CallEffect.MESSAGE if _OF_MPI.fullmatch(owner) else CallEffect.WORLD
     if package in _PLAIN or isinstance(function, np.ufunc) or _is_of_blas(function):
         return CallEffect.PURE

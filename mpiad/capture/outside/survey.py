@@ -13,6 +13,9 @@ A name that the code only stores to or prints is *put aside*: it cannot change t
 the function leaves behind. It is taken back if its value may run the user's code, or has another
 name.
 
+A float that a run has computed and left behind, such as a solver's last time step, is *scratch*. It
+is not compared, and the witness makes sure that the function does not use it before it is replaced.
+
 Whatever cannot be compared stops the walk with an `Obstacle`.
 """
 
@@ -60,6 +63,7 @@ _INEXACT = frozenset({float, complex, np.float64, np.float32})
 _ATOMS = _EXACT | _INEXACT
 _COLLECTIONS = (list, tuple, set, frozenset, deque, MappingView)
 _DATA = frozenset({list, tuple, set, deque, dict, defaultdict, OrderedDict, Counter})
+_STORES = _DATA | {ndarray, int, float, np.float64}
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
     functools.partial: ("func", "args", "keywords"),
@@ -73,6 +77,9 @@ _ALL_ATTRIBUTES = frozenset({"__dict__", "__getattribute__", "__getstate__"})
 _LIBRARY = -1  # The owner of a library's variable. Any other owner is a position among the marks.
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
 _IN_A_KERNEL = frozenset({"random", "print", "objmode"})
+
+
+_Place = tuple[str, int]  # A label, and how many marks after it.
 
 
 class Obstacle(NamedTuple):
@@ -95,6 +102,8 @@ class Hints:
     # A library may read any attribute of their objects.
     opened: set[type] = field(default_factory=set)
     distrusted: frozenset[str] = frozenset()  # As for `mentions.of`.
+    scratch: set[_Place] = field(default_factory=set)
+    written: set[str] = field(default_factory=set)  # The labels of memories left with tracked data.
 
 
 class Allocation(NamedTuple):
@@ -142,17 +151,23 @@ class Survey:
     def again(self) -> "Survey":
         return Survey(self.roots, self.arguments, self.package, self.hints, self.trusts)
 
+    def written(self) -> list[int]:
+        """The numbers of the memories in which an earlier run has left tracked data."""
+        labels = (memory.label for memory in self.memories.values())
+        return [number for number, label in enumerate(labels) if label in self.hints.written]
+
     def _walk(self) -> frozenset[str]:
         """Walk from the start.
 
-        Returns the names that it took for those of a library's functions, and found to be the
-        user's. If there are any, the walk has to be repeated.
+        Returns the names that it took for those of a library's functions or of stores, and found to
+        be something else. If there are any, the walk has to be repeated.
         """
         self.marks: list[object] = []
         self.labels: list[tuple[int, str]] = []  # Where the marks of each name begin.
         # The marks of what was put aside. None if that is too much to compare.
         self.aside: list[object] | None = []
         self.things: list[object] = []
+        self.floats: list[tuple[_Place, object]] = []  # The program's own.
         self.containers: list[object] = []  # The program's own, with its arrays.
         self.held: list[object] = []  # What the marks name by identity.
         self.memories: dict[int, Allocation] = {}  # By owner.
@@ -167,6 +182,10 @@ class Survey:
         self._compared: set[str] = set()
         self._callees: set[str] = set()  # The names that `mentions` took for a library's functions.
         self._own_callees: set[str] = set()  # The names that have led to anything else callable.
+        self._stores: set[str] = set()  # As in `Mentions`, like the next two.
+        self._rebound: set[str] = set()
+        self._called: set[str] = set()
+        self.found: list[tuple[str, mentions.Mentions]] = []  # For each function, with its file.
         self._is_direct = True  # Whether the walk is outside all of the libraries' objects.
         # The arguments' owners.
         self.shared = {id(origin(x)[0]) for x in self.arguments if isinstance(x, ndarray)}
@@ -182,7 +201,23 @@ class Survey:
         for _, thing in self._put_aside:
             self._mark_aside(thing)
         self._mark_overlaps()
-        return frozenset(self._callees & self._own_callees) - self.hints.distrusted
+        suspects = (self._callees & self._own_callees) | self._doubtful_stores()
+        return frozenset(suspects) - self.hints.distrusted
+
+    def _doubtful_stores(self) -> set[str]:
+        """The stores that something may read, under their own name or another."""
+        if not self._stores:
+            return set()
+        followed = {name for _, name in self.labels}
+        if (
+            self.hints.opened
+            or "__setattr__" in followed
+            or not _ALL_ATTRIBUTES.isdisjoint(self.names)
+        ):
+            followed |= self._stored  # Also those of objects that the function makes.
+        unread = {name for name, thing in self._put_aside if type(thing) in _STORES}
+        unread -= {name for name, thing in self._put_aside if type(thing) not in _STORES}
+        return self._stores - (unread - followed - self.names - self._rebound)
 
     def _mark_overlaps(self) -> None:
         """Mark the memory that the arguments share with each other, or with named arrays."""
@@ -209,12 +244,23 @@ class Survey:
         self.labels.append((len(self.marks), name))
         self.marks.append(name)
         self._visit(thing)
+        if isinstance(thing, type) and name in self._called and self.is_users(thing):
+            for constructor in _CONSTRUCTORS:
+                if type(method := getattr(thing, constructor, None)) is FunctionType:
+                    self._visit(method)
 
     def _visit(self, thing: Any) -> None:
         kind = type(thing)
         self.things.append(thing)
-        if kind in _ATOMS:
-            self.marks += kind, thing if kind in _EXACT else repr(complex(thing))
+        if kind in _EXACT:
+            self.marks += kind, thing
+        elif kind in _INEXACT:
+            start, name = self.labels[-1]
+            place = name, len(self.marks) - start
+            if self._is_direct:
+                self.floats.append((place, thing))
+            is_scratch = self._is_direct and place in self.hints.scratch
+            self.marks += (float, None) if is_scratch else (kind, repr(complex(thing)))
         elif seen := self._seen.get(id(thing)):
             self.marks.append(seen[0])
         elif len(self.marks) > 2 * _MOST_THINGS:
@@ -272,6 +318,10 @@ class Survey:
             site = Site(code.co_filename, code.co_firstlineno)
             raise _Stop("This kernel prints or draws random numbers", site)
         self._callees |= found.callees
+        self._stores |= found.stores
+        self._rebound |= found.rebound
+        self._called |= found.called
+        self.found.append((code.co_filename, found))
         self._visit(function.__defaults__)
         self._visit(function.__kwdefaults__)
         self._cells(function, found.aside)

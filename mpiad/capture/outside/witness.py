@@ -5,10 +5,14 @@ checked for what it may do with its arguments. A query or a loaded file becomes 
 be the same before a replay. What a clock gives is lost, so the recording can serve only if nothing
 depends on it. Anything else that reads from outside is an obstacle.
 
+If the function has effects, it will run beside every replay. What decides only its output then
+needs no guard, and may come from anywhere (`showing`).
+
 After the run, a second survey shows whether the function has changed what it reads.
 """
 
 import functools
+import io
 import operator
 import os
 import pickle
@@ -38,6 +42,7 @@ from mpiad.capture.numba import numba_kinds
 from mpiad.capture.numba.state import KernelState
 from mpiad.capture.outside import libraries, snapshot
 from mpiad.capture.outside.libraries import CallEffect
+from mpiad.capture.outside.showing import SHOWN_COLLECTIVES
 from mpiad.capture.outside.snapshot import Snapshot
 from mpiad.capture.outside.survey import Survey
 from mpiad.capture.outside.testimony import Files, Testimony
@@ -46,7 +51,8 @@ from mpiad.compat.cpython import replaced
 from mpiad.errors import Site
 from mpiad.runtime.group import Group
 from mpiad.runtime.mpi import MPI
-from mpiad.trace.tape import Value
+from mpiad.trace import tape_ops
+from mpiad.trace.tape import Op, Value
 from mpiad.typing import UserFunction
 
 _NUMPY, _PYTHON = range(2)  # The global generators of random numbers.
@@ -83,16 +89,27 @@ class Witness:
         self._comms: dict[int, MPI.Comm] = {}  # Those that have been checked.
         self._generators = _generators()
         self._seeded: set[int] = set()  # The global generators that the run has seeded.
+        self._scratch = [(place, x) for place, x in survey.floats if place in survey.hints.scratch]
+        self.has_effects = False  # On any rank, once the run has ended.
+        self._touched = {(file, n) for file, found in survey.found for n in found.touched}
+        self.shown_lines = {(file, n) for file, found in survey.found for n in found.shown}
+        if survey.trusts:  # The function will not run, so nothing could check a replay.
+            self.shown_lines.clear()
+        self._collectives = SHOWN_COLLECTIVES - survey.hints.distrusted
+        self._shown_messages = Counter[tuple[str, int]]()  # Their calls on the touched lines.
+        self._shows_the_world: Site | None = None  # A shown line that reads from outside.
 
     @contextmanager
     def watching(self, session: Session) -> Iterator[None]:
         """Watch the calls in the block. The user's code must be instrumented by now."""
         self._session = session
         self._files = Files(self.testimony, session.started)
-        session.on_call = self._seen
+        session.on_call, session.shown_lines = self._seen, self.shown_lines
         for array, value in zip(self.variables, self.starts):
             session.shadow.track_alone(array, value)
         variables.begin(session, self.starts)
+        for _, number in self._scratch:
+            session.lose(number, [self.changing], "")
         for code in [f.__code__ for f in self._survey.functions if not sources.is_instrumented(f)]:
             site = Site(code.co_filename, code.co_firstlineno)
             self.testimony.refuse(f"mpiad cannot see what {code.co_qualname} does", site)
@@ -104,7 +121,7 @@ class Witness:
         start = time.process_time()
         after = self._survey.again()
         self.seconds = time.process_time() - start
-        testimony, before = self.testimony, self._before
+        testimony = self.testimony
         if any(self._has_drawn(number) for number in {_NUMPY, _PYTHON} - self._seeded):
             testimony.refuse(
                 "The function draws from the global generator of random numbers, "
@@ -115,12 +132,49 @@ class Witness:
         self._check_messages(group, after)
         if after.obstacle:
             self.testimony.refuse(*after.obstacle)
-            return
+        else:
+            self._compare(after)
+        self._agree_on_output(group)
+
+    def _compare(self, after: Survey) -> None:
+        testimony, before = self.testimony, self._before
         testimony.keeps_state = before.other_name(after) or self._written_to(after)
+        self._note_leftovers(after)
         are_same_containers = all(map(operator.is_, self._survey.containers, after.containers))
         is_as_it_was = before.has_same_aside(after) and are_same_containers
         testimony.keeps_records |= not is_as_it_was or any(map(self._is_active, after.things))
         self._session.on_call = None
+
+    def _note_leftovers(self, after: Survey) -> None:
+        """Note where the run has left tracked data, which the next call will find changed."""
+        shadow, hints, testimony = self._session.shadow, after.hints, self.testimony
+        old = {(place, id(number)) for place, number in self._scratch}
+        for place, number in after.floats:
+            if (place, id(number)) in old:
+                hints.scratch.discard(place)
+            elif id(number) in shadow.scalars or place in hints.scratch:
+                hints.scratch.add(place)
+                testimony.keeps_state = testimony.keeps_state or place[0]
+        for (key, memory), array in zip(after.memories.items(), snapshot.arrays(after)):
+            if key not in after.shared and shadow.cause(array) not in (None, *self.starts):
+                hints.written.add(memory.label)
+
+    def _agree_on_output(self, group: Group) -> None:
+        """Check that the ranks show the same collectives, and drop the guards of shown lines."""
+        testimony = self.testimony
+        has_effects = bool(testimony.output or testimony.keeps_state or testimony.keeps_records)
+        effects, messages = zip(*group.gather((has_effects, self._shown_messages)))
+        self.has_effects = any(effects)
+        if any(theirs != messages[0] for theirs in messages):
+            self._survey.hints.distrusted |= SHOWN_COLLECTIVES
+            testimony.refuse("One rank may use what another only shows", will_pass=True)
+        if self._shows_the_world and not self.shown_lines:
+            testimony.refuse("This reads from outside the program", self._shows_the_world)
+        if not self.has_effects:
+            self.shown_lines.clear()
+        elif self.shown_lines:
+            for node in self._session.shown_guards:
+                node.op = Op(tape_ops.dependence)
 
     def _has_drawn(self, number: int) -> bool:
         return self._generators[number] != _generators()[number]
@@ -184,6 +238,8 @@ class Witness:
     def _communicating(
         self, function: object, bound: tuple[object, ...], called: UserFunction, site: Site
     ) -> UserFunction:
+        if getattr(function, "__name__", "") in self._collectives and site[:2] in self._touched:
+            self._shown_messages[site[:2]] += 1
         for comm in bound:
             if id(comm) not in self._comms and isinstance(comm, MPI.Comm):
                 self._comms[id(comm)] = comm
@@ -266,6 +322,8 @@ class Witness:
                 return self._session.lose(called(*args, **kwargs), [self.changing], "")
         elif effect is CallEffect.OUTPUT:
             testimony.shows(site)
+            if any(isinstance(x, io.StringIO | io.BytesIO) for x in (*given, *named.values())):
+                self.shown_lines.clear()  # The function may read that back.
             if given and isinstance(given[0], str | os.PathLike):
                 self._files.writing(os.fspath(given[0]))
         elif effect is CallEffect.LOAD:
@@ -276,6 +334,9 @@ class Witness:
         elif effect is CallEffect.CLOCK:
             self._session.tape.site = site
             return self._session.lose(fresh(called(*args, **kwargs)), [self.changing], "")
+        elif effect is CallEffect.WORLD and site[:2] in self.shown_lines:
+            testimony.shows(site)
+            self._shows_the_world = site
         elif effect is CallEffect.WORLD:
             testimony.refuse(f"{name_of(function)} reads from outside the program", site)
         elif not self._survey.trusts:

@@ -274,7 +274,8 @@ class _ServedCall:
         number = max(vote.number for vote in votes)
         _numbers[0] = number + 1
         with self.statistics.timing("comparing"):
-            snapshot = Snapshot(survey, [n for n in self._variables if outside.can_vary(survey, n)])
+            variables = {*self._variables, *(survey.written() if traces.takes_variables else ())}
+            snapshot = Snapshot(survey, [n for n in variables if outside.can_vary(survey, n)])
         witness = Witness(survey, snapshot)
         captured, testimony = self._record(purpose, witness), witness.testimony
         if self._can_be_kept(captured, testimony, bool(snapshot.variables), witness.seconds):
