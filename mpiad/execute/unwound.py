@@ -7,12 +7,10 @@ is computed from that before they start. `capture/lower/unwinding.py` makes the 
 It can give only the watchful derivative, at the recorded arguments.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
-from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -22,13 +20,18 @@ from mpiad.execute.block import Block, Flags, ForwardBackward
 from mpiad.execute.chain import Chain
 from mpiad.execute.cotangents import plus, shared, wide
 from mpiad.execute.interpreter import Code, moves, sweeps
-from mpiad.execute.interpreter.code import TAPE, Memory
+from mpiad.execute.interpreter.code import TAPE, Gives, Memory
 from mpiad.runtime import progress
 from mpiad.runtime.tape import MessageTape, PastMessage
 from mpiad.typing import Array, TapeNumber
 
 Known = dict[Hashable, Any]  # Arrays by their keys, and the tape's number.
+Bars = dict[Hashable, Any]  # The cotangents so far, by their keys.
+# A backward step: a function, and what it takes before the cotangents and the known values. A tape
+# has thousands, so nothing is made for each but this pair.
+Step = tuple[Callable[[Any, Bars, Known], None], object]
 
+_TOTAL = Gives.TOTAL
 _CARE = transform.Care.WATCHFUL
 
 
@@ -49,11 +52,43 @@ class Fragment:
         self.is_bare = self.outputs == list(range(1 + len(code.inputs), len(code.variables)))
         moving = sweeps.moving_slots(code, [x.slot for x in compress(code.inputs, active)])
         reached = set(self.outputs)
-        self.steps = [
+        self._steps = [
             (instruction.result.slot, bool(instruction.message), pulls)
             for instruction in reversed(code.instructions)
             if (pulls := sweeps.pulls_of(instruction, moving, reached, _CARE))
         ]
+        every = [pull for _, _, pulls in self._steps for pull in pulls]
+        # The slots that the steps add to, and those whose values they read.
+        self.targets = list(dict.fromkeys([slot for slot, _, _, _ in every]))
+        self.reads = list(dict.fromkeys([slot for _, _, reads, _ in every for slot in reads]))
+
+    def reverse(self, keys: Sequence[Hashable], bars: Bars, known: Known) -> None:
+        """Do what `sweeps.run_backward` does, on the slots' keys."""
+        for result, is_message, pulls in self._steps:
+            if (bar := bars.pop(keys[result], None)) is None and not is_message:
+                continue
+            for slot, function, reads, gives in pulls:
+                key = keys[slot]
+                total = bars.get(key)
+                if gives is _TOTAL:
+                    bars[key] = function(bar, total, *[known[keys[read]] for read in reads])
+                    continue
+                if gives is None and total is None:  # A later pull gets the same cotangent.
+                    bar = shared(bar)
+                if not reads:
+                    share = function(bar)
+                elif len(reads) == 1:
+                    share = function(bar, known[keys[reads[0]]])
+                else:
+                    share = function(bar, *[known[keys[read]] for read in reads])
+                if total is None:
+                    bars[key] = share
+                elif gives is None or total.flags.writeable:
+                    bars[key] = plus(total, share)
+                else:
+                    bars[key] = plus(share, total)
+            if is_message:
+                bars.pop(TAPE, None)
 
     def compute(self, keys: Sequence[Hashable], known: Known) -> None:
         """Add all results to what is known. `keys` has one for each slot."""
@@ -86,8 +121,8 @@ class BlockCall:
         for key, result in zip(keys[1 + count :], results):
             known.setdefault(key, np.asarray(result))
 
-    def reverse(self, keys: Sequence[Hashable], bars: Known, values: Iterable[Any]) -> None:
-        """The backward step, given the `values` of the tape and the inputs. It runs both sweeps."""
+    def reverse(self, keys: Sequence[Hashable], bars: Bars, known: Known) -> None:
+        """The backward step, which runs both sweeps."""
         count = len(self.active)
         targets = list(compress(keys[1 : 1 + count], self.active))
         given = [bars.pop(key, None) for key in keys[1 + count :]]
@@ -95,14 +130,14 @@ class BlockCall:
         if not any(seeded):
             return
         block_sweeps = self.make().forward_backward(self.active, seeded, _CARE)
-        tape, *inputs = values
+        tape, *inputs = [known[key] for key in keys[: 1 + count]]
         _, kept = _forward(block_sweeps, tape, *inputs)
         if block_sweeps.in_place:
             given = [*compress(given, seeded), *[None] * len(targets)]
         else:
             given = [np.asarray(*pair) for pair in compress(zip(given, self.dtypes), seeded)]
         for key, share in zip(targets, block_sweeps.backward(np.int32(tape), kept, given)):
-            bars[key] = plus(bars[key], np.array(share, wide(share.dtype), order="C"))
+            bars[key] = plus(bars.get(key), np.array(share, wide(share.dtype), order="C"))
 
 
 def _forward(
@@ -119,7 +154,7 @@ class Plan:
     """All that an `UnwoundChain` runs. Its lists begin with the end of the recording."""
 
     known: Known
-    steps: list[sweeps.BackwardStep] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
     computed: list[tuple[Fragment | BlockCall, Sequence[Hashable]]] = field(default_factory=list)
     posts: dict[Hashable, PastMessage] = field(default_factory=dict)  # By their requests' keys.
     epsilon: float = Block.epsilon
@@ -183,13 +218,14 @@ class UnwoundChain(Chain):
 
         @np.errstate(all="ignore")
         def backward(tape: TapeNumber, kept: None, given: list[Array]) -> list[Array]:
-            bars = defaultdict[Hashable, Any](NoneType)
+            bars: Bars = {}
             for key, bar in zip(compress(outputs, spec.seeded), given):
-                bars[key] = plus(bars[key], shared(np.asarray(bar, wide(bar.dtype))))
-            sweeps.run_backward(progress.counted("reverse sweep", plan.steps), bars, known)
+                bars[key] = plus(bars.get(key), shared(np.asarray(bar, wide(bar.dtype))))
+            for reverse, subject in progress.counted("reverse sweep", plan.steps):
+                reverse(subject, bars, known)
             return [
                 np.zeros_like(known[key])
-                if bars[key] is None
+                if bars.get(key) is None
                 else np.asarray(bars[key], known[key].dtype)
                 for key in compress(inputs, spec.active)
             ]

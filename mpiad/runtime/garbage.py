@@ -1,5 +1,6 @@
 """Keeping Python's collector of reference cycles off large, growing logs."""
 
+import functools
 import gc
 import sys
 import threading
@@ -94,6 +95,19 @@ def catch_up() -> None:
         _least_resident, _catch_ups = _resident(), 0
     else:
         gc.collect(1)
+
+
+@functools.cache
+def collect_imports() -> None:
+    """Make, once, the full collection that importing JAX has made due.
+
+    It takes as long as a short call. Left to Python, it comes after a few recordings, in another
+    call on each rank, and all the other ranks wait each time.
+    """
+    global _least_resident, _catch_ups
+    if gc.isenabled() and gc.get_threshold()[0]:
+        gc.collect()
+        _least_resident, _catch_ups = _resident(), 0
 
 
 def _resident() -> int:

@@ -105,6 +105,8 @@ def in_a_field(
 
     A field is one of a few large arrays that a buffer holds along its leading axes.
     """
+    if math.prod(frame[1:]) < _SMALLEST_FIELD:
+        return None
     steps = [(size - 1) * stride for size, stride in zip(shape, strides)]
     first = offset + sum([step for step in steps if step < 0])
     last = offset + sum([step for step in steps if step > 0])

@@ -100,8 +100,8 @@ def gather(x: Array, positions: Array) -> jax.Array:
 
 
 def select(x: Array, key: Array, *, shape: tuple[int, ...]) -> jax.Array:
-    """`x[key]` of a vector, for a mask or for indices that may be negative."""
-    positions = jnp.nonzero(key, size=shape[0])[0] if key.dtype == bool else key
+    """`x[key]`, for a mask of its rows or for indices that may be negative and narrow."""
+    positions = jnp.nonzero(key, size=shape[0])[0] if key.dtype == bool else key.astype(np.int64)
     return jnp.asarray(x)[positions]
 
 

@@ -148,6 +148,15 @@ def by_elements(u):
     return score(sum(history) * v)
 
 
+def by_rows(u):
+    order, chosen = np.array([4, -1, 0, 0, 2]), np.arange(6) % 3 > 0
+    rows = comm.sendrecv([u[order], u.T[np.array([[1, 0], [3, 1]])]], right, source=left)
+    parts = [u[chosen] ** 2, u[chosen, 1] * u[1:5, 0], u[order, ::-2], u[::-1][chosen, None]]
+    forces = np.zeros_like(u)
+    np.add.at(forces, order, rows[0] * u[order.astype(np.int32), :])
+    return score(*map(np.sin, [*rows, *parts, forces, u[:, 2][order], u[np.zeros(6, bool)]]))
+
+
 def never_waited(u):
     sent = u * u
     comm.Isend(sent, right).Free()
@@ -163,7 +172,7 @@ def never_waited(u):
     "fn",
     [
         *(halos, crossed, collectives, rearranged, with_numbers),
-        *(joined, with_rare_functions, by_elements, never_waited),
+        *(joined, with_rare_functions, by_elements, by_rows, never_waited),
     ],
 )
 def test_the_gradient_equals_central_differences(fn, at_once):
@@ -179,9 +188,11 @@ def test_single_precision(at_once):
     assert mpiad.stats(gradient).unwound == 1
 
 
-def test_a_long_table_lookup(at_once):
-    indices = np.sort(np.random.default_rng(rank).integers(-7, 7, 5000))
-    assert_unwound(lambda table: score(np.sin(table[indices])), 7)
+@pytest.mark.parametrize("length", [7, 128, 129, 32769])
+def test_a_long_table_lookup(length, at_once):
+    indices = np.sort(np.random.default_rng(rank).integers(-length, length, 5000))
+    indices[[0, -1]] = -length, length - 1
+    assert_unwound(lambda table: score(np.sin(table[indices])), length, calls=3)
 
 
 def test_nothing_is_computed_again_once_it_is_known_what_to_save(at_once, monkeypatch):

@@ -50,7 +50,7 @@ from mpiad.runtime.mpi import MPI
 _READERS = {
     *(isinstance, issubclass, type, id, range, slice, hasattr, callable),
     *(delattr, object, property, staticmethod, classmethod, functools.partial, itertools.repeat),
-    *(types.SimpleNamespace, collections.namedtuple),
+    *(types.SimpleNamespace, collections.namedtuple, MPI.Status),
     *(dataclasses.replace, dataclasses.fields, *numpy_table.READERS),
 }
 _READING_PACKAGES = {"warnings", "_warnings", "traceback", "typing", "contextlib"}

@@ -30,6 +30,7 @@ from mpiad.capture.scipy import sparse_calls, sparse_items
 from mpiad.capture.scipy.sparse_entries import is_intact, is_sparse
 from mpiad.capture.session import ARRAY_TYPES, Call, Handler, Session, Unsupported
 from mpiad.errors import Site
+from mpiad.execute.interpreter import selections
 from mpiad.trace.addresses import address
 from mpiad.trace.tape import Op
 from mpiad.typing import Array
@@ -90,6 +91,11 @@ def _get_elements(session: Session, call: Call) -> object:
             return records.get_item(session, call)
         return follow(session, call, f"indexing an array of {array.dtype}")
     if not is_basic(key):
+        if shadow.residuals and type(array) is ndarray and _selects_rows(key):
+            view = array[:, *key[1:]]
+            if (buffer := shadow.find(view)) and view.dtype is buffer.cell_dtype:
+                shadow.gather(result, buffer, view, key[0])
+                return result
         value = shadow.read(np.asarray(array), key)
         return session.assign(result, session.reshaped(value, np.shape(result)))
     if isinstance(result, ndarray):
@@ -97,11 +103,18 @@ def _get_elements(session: Session, call: Call) -> object:
     return session.assign(result, shadow.read(_view(array, key)))
 
 
+def _selects_rows(key: object) -> bool:
+    """Whether an index is a vector followed by a basic index, as in `points[mask, 0]`."""
+    if type(key) is not tuple or type(key[0]) is not ndarray:
+        return False
+    return key[0].ndim == 1 and is_basic(key[1:])
+
+
 def select(session: Session, array: ndarray, buffer: Buffer, key: ndarray) -> ndarray:
     """`array[key]` for tracked floats and a mask or an index array."""
     if session.decisions.masks.known:
         session.decisions.masks.fix(key)
-    result: ndarray = array[key]
+    result = selections.taken(array, key)
     session.shadow.gather(result, buffer, array, key)
     return result
 

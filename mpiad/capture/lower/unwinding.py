@@ -3,41 +3,36 @@
 That makes no blocks and sends no forward message again, which suits a recording that is used once.
 
 One walk from the end of the tape makes the plan. It visits the active messages, and the nodes whose
-results a cotangent *reaches*. Each adds the backward steps of its *fragment*, which is its
-translation for the interpreter. If those read a value that the run has not saved, that is *missing*
-until the walk comes to its node, which is then computed again from its own inputs. A message never
-is, since the tape has what each has brought.
+results a cotangent *reaches*. Each adds one backward step: its own from `reversals`, or else that
+of its *fragment*, which is its translation for the interpreter. If the step reads a value that the
+run has not saved, that is *missing* until the walk comes to its node, which is then computed again
+from its own inputs. A message never is, since the tape has what each has brought.
 """
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from itertools import compress
-from operator import itemgetter
-from typing import Any
 
 import numpy as np
 
 from mpiad.capture.dispatch import indexing, signatures
-from mpiad.capture.lower import fragments
+from mpiad.capture.lower import fragments, reversals
 from mpiad.capture.lower.endings import ending
 from mpiad.capture.memory.residuals import Lesson, Residuals
 from mpiad.capture.mpi import messages as mpi
 from mpiad.errors import Site
 from mpiad.execute import Chain
-from mpiad.execute.interpreter import NoRule, messages, parts
-from mpiad.execute.interpreter.code import TAPE, Gives
-from mpiad.execute.interpreter.sweeps import PlannedPull
+from mpiad.execute.interpreter import NoRule
+from mpiad.execute.interpreter.code import TAPE
 from mpiad.execute.unwound import BlockCall, Fragment, Known, Plan, UnwoundChain
-from mpiad.runtime import backend
-from mpiad.runtime.requests import Requests
+from mpiad.runtime import backend, garbage
 from mpiad.trace import tape_ops
 from mpiad.trace.tape import Node, Type, Value
 from mpiad.trace.whole_blocks import as_block
 
 _FEW_NODES = 16  # A line with no more is taken to be in no loop.
-_NEW, _SAME, _TOTAL = Gives.NEW, Gives.SAME, Gives.TOTAL
 
 
 def unwound(
@@ -75,6 +70,7 @@ def teach(
     except NoRule:
         return
     lesson.audited.update([node.site for node in nodes], unknown_lines)
+    garbage.collect_imports()
 
 
 class _Walk:
@@ -97,7 +93,8 @@ class _Walk:
         self._steps, self._known, self._computes = self.plan.steps, known, computes
         self._lesson = lesson
         self._fragments = fragments.Fragments()
-        self._requests: dict[tuple[int, np.dtype], Requests] = {}  # By their contexts' identities.
+        # By a message's reversal, its context's identity and its dtype, the function of its step.
+        self._of_lines: dict[tuple[object, int, np.dtype], Callable[..., None]] = {}
         self._awaited: set[Hashable] = set(outputs)  # The keys that are reached or missing.
         self._missing: set[Hashable] = set()
         # The missing keys that are worth saving, each with the line of a pull that reads it.
@@ -105,7 +102,7 @@ class _Walk:
         self._unsaved: list[tuple[Node, Site | None]] = []  # The nodes that made those.
         self._walk(nodes)
         self._teach()
-        self.plan.note_dtypes([*self._fragments.dtypes, *(dtype for _, dtype in self._requests)])
+        self.plan.note_dtypes([*self._fragments.dtypes, *(dtype for _, _, dtype in self._of_lines)])
 
     def _walk(self, nodes: Sequence[Node]) -> None:
         # Nearly every program has these, so they are not translated for each new shape.
@@ -118,9 +115,9 @@ class _Walk:
         }
         of_messages: dict[object, Callable[[Node], None]] = {
             mpi._isend: self._isend,
-            mpi._wait_send: self._wait_send,
+            mpi._wait_send: partial(self._message, reversals.wait_send),
             mpi._irecv: self._irecv,
-            mpi._wait_recv: self._wait_recv,
+            mpi._wait_recv: partial(self._message, reversals.wait_recv),
             mpi._icollective: self._icollective,
             mpi._wait_collective: self._translated,
         }
@@ -150,18 +147,13 @@ class _Walk:
             else:
                 lesson.want_results_like(node)
 
-    def _reader(self, keys: Sequence[Hashable]) -> Callable[[Known], Iterable[Any]]:
-        """What a pull reads these keys with."""
-        known = self._known
-        for key in keys:
-            if key in known:
-                continue
-            if type(key) is Value and key.data is not None:
-                known[key] = key.data
-            else:
-                self._worth_saving[key] = self.lines[-1]
-                self._need(key)
-        return partial(_read, keys)
+    def _read(self, key: Hashable) -> None:
+        """Note that the last step reads a value."""
+        if type(key) is Value and key.data is not None:
+            self._known[key] = key.data
+        elif key not in self._known:
+            self._worth_saving[key] = self.lines[-1]
+            self._need(key)
 
     def _need(self, key: Hashable) -> None:
         if type(key) is Value and key.data is not None:
@@ -179,14 +171,12 @@ class _Walk:
         keys = (
             (TAPE, *node.inputs, *node.outputs) if fragment.is_bare else self._keys(fragment, node)
         )
-        reach = self._awaited.add
-        for result, is_message, pulls in fragment.steps:
-            planned: list[PlannedPull] = []
-            for slot, function, reads, gives in pulls:
-                read = self._reader([*map(keys.__getitem__, reads)]) if reads else _nothing
-                planned.append((keys[slot], function, read, gives))
-                reach(keys[slot])
-            self._steps.append((keys[result], is_message, planned))
+        if fragment.targets:
+            self._steps.append((fragment.reverse, keys))
+        for slot in fragment.targets:
+            self._awaited.add(keys[slot])
+        for slot in fragment.reads:
+            self._read(keys[slot])
         if self._missing and not self._missing.isdisjoint(keys[1 + len(node.inputs) :]):
             self._compute(node, fragment, keys)
 
@@ -194,8 +184,9 @@ class _Walk:
         call = self._fragments.block_call(node)
         keys = TAPE, *node.inputs, *node.outputs
         if any(call.active):
-            read = self._reader(keys[: 1 + len(node.inputs)])
-            self._steps.append((None, partial(call.reverse, keys), read))
+            self._steps.append((call.reverse, keys))
+            for key in keys[: 1 + len(node.inputs)]:
+                self._read(key)
             self._awaited.update(compress(node.inputs, call.active))
         if not self._missing.isdisjoint(node.outputs):
             self._compute(node, call, keys)
@@ -249,9 +240,9 @@ class _Walk:
     def _gather(self, node: Node) -> None:
         x, positions = node.inputs
         if x.is_active and x.type[1].kind in "fc":
-            added = parts.added_where if positions.type[1].kind == "b" else parts.added_at
-            pull = x, partial(added, *x.type), self._reader((positions,)), _TOTAL
-            self._steps.append((node.outputs[0], False, [pull]))
+            is_of_rows = node.op.function is tape_ops.select
+            self._steps.append((reversals.select if is_of_rows else reversals.gather, node))
+            self._read(positions)
             self._awaited.add(x)
         self._compute_if_missing(node)
 
@@ -259,14 +250,10 @@ class _Walk:
         if not self._fragments.only_joins(node):
             self._translated(node)
             return
-        pulls: list[PlannedPull] = []
-        stop = 0
+        self._steps.append((reversals.join, node))
         for x in node.inputs:
-            start, stop = stop, stop + x.type[0][0]
-            if x.is_active:  # The parts do not overlap, so each has a single holder.
-                pulls.append((x, itemgetter(slice(start, stop)), _nothing, _SAME))
+            if x.is_active:
                 self._awaited.add(x)
-        self._steps.append((node.outputs[0], False, pulls))
         self._compute_if_missing(node)
 
     # `linking` has given a message's operation its context and its type, as its last parameters.
@@ -276,44 +263,26 @@ class _Walk:
         (_, context), _ = node.op.params[-2:]
         self.plan.posts[request] = context.comm, "send", envelope.integers, _bytes(x.type)
         self._awaited.add(x)
-        adjoint = partial(messages.isend_adjoint, self._line(node), *x.type)
-        self._steps.append((TAPE, True, [(x, adjoint, itemgetter(request, TAPE), _NEW)]))
-
-    def _wait_send(self, node: Node) -> None:
-        adjoint = partial(messages.wait_send_adjoint, self._line(node))
-        self._steps.append((TAPE, True, [(TAPE, adjoint, itemgetter(node.inputs[0], TAPE), _NEW)]))
+        self._message(reversals.isend, node)
 
     def _irecv(self, node: Node) -> None:
         (envelope,), (request,) = node.inputs, node.outputs
         (_, context), (_, type) = node.op.params[-2:]
         self.plan.posts[request] = context.comm, "receive", envelope.integers, _bytes(type)
-        adjoint = partial(messages.irecv_adjoint, self._line(node))
-        self._steps.append((TAPE, True, [(TAPE, adjoint, itemgetter(request, TAPE), _NEW)]))
-
-    def _wait_recv(self, node: Node) -> None:
-        (request,), (result,) = node.inputs, node.outputs
-        adjoint = partial(messages.wait_recv_adjoint, self._line(node), *result.type)
-        self._steps.append((result, True, [(TAPE, adjoint, itemgetter(request, TAPE), _NEW)]))
+        self._message(reversals.irecv, node)
 
     def _icollective(self, node: Node) -> None:
         (_, context), _ = node.op.params[-2:]
         self.plan.posts[node.outputs[0]] = context.comm, "collective", (0, 0), 0
         self._translated(node)
 
-    def _line(self, node: Node) -> Requests:
-        """The posts and waits of a message's line."""
+    def _message(self, reversal: Callable[..., None], node: Node) -> None:
+        """Add the step of a post or a wait, which takes the requests of its line."""
         (_, context), (_, (_, dtype)) = node.op.params[-2:]
-        if (requests := self._requests.get(key := (id(context), dtype))) is None:
-            requests = self._requests[key] = backend.current.requests(context, dtype)
-        return requests
-
-
-def _read(keys: Sequence[Hashable], known: Known) -> Iterable[Any]:
-    return map(known.__getitem__, keys)
-
-
-def _nothing(known: Known) -> tuple[()]:
-    return ()
+        if (reverse := self._of_lines.get(key := (reversal, id(context), dtype))) is None:
+            requests = backend.current.requests(context, dtype)
+            reverse = self._of_lines[key] = partial(reversal, requests)
+        self._steps.append((reverse, node))
 
 
 def _bytes(type: Type) -> int:

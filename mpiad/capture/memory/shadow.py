@@ -99,6 +99,11 @@ def _is_all_of(buffer: Buffer, array: ndarray) -> bool:
     return is_alike and array.size > 0 and FIRST_FIELDS[id(array) >> WORD_BITS] == buffer.address
 
 
+@functools.lru_cache(maxsize=64)
+def _selecting(shape: Shape) -> Op:
+    return Op.of(tape_ops.select, shape=shape)
+
+
 def _first_overlapping(buffers: Sequence[Buffer], start: int, end: int) -> Buffer | None:
     for buffer in buffers:
         if start < buffer.address + buffer.nbytes and buffer.address < end:
@@ -132,6 +137,8 @@ class Shadow:
         # place.
         self._buffers: dict[int, Buffer] = {}
         self._lent: dict[int, list[Buffer]] = {}  # By `lender_id`.
+        # Most results have the type of the one before. Sharing it saves three objects a node.
+        self._last_type: Type = (), np.dtype(float)
         self._boxes: dict[Hashable, _Box | None] = {}
         # The fields that were read, by their buffer's value, their start and their type.
         self._fields: dict[tuple[Value, Value, Type], Value] = {}
@@ -461,21 +468,21 @@ class Shadow:
 
     def gather(self, result: ndarray, buffer: Buffer, array: ndarray, key: ndarray) -> None:
         """Note that `result` is `array[key]`, for a mask or an index array."""
-        if array.strides == (array.itemsize,) and not buffer.transits and _is_all_of(buffer, array):
-            if self.tape.stretch:
-                self.tape.settle()
-            if self.residuals and key.dtype.char in "?l":  # Positions pay only if used again.
-                op = tuple.__new__(Op, (tape_ops.select, (("shape", result.shape),)))
-                is_mask = key.dtype.char == "?"  # A copy is cheaper than a search for an equal one.
-                kept = (
-                    Value((key.shape, key.dtype), key.copy())
-                    if is_mask
-                    else self.tape.constant(key)
-                )
-                self.define(result, op, (buffer.value, kept))
-            else:
-                positions = self._selected(0, array.shape, (1,), key)
-                self.define(result, _GATHER, (buffer.value, positions))
+        kind, tape = key.dtype.kind, self.tape
+        is_of_rows = kind == "i" or (kind == "b" and key.shape == array.shape[:1])
+        is_cheap = self.residuals and is_of_rows and not buffer.transits
+        if is_cheap and (value := self.value_of(array, tape.site)):
+            # Positions would pay only if they were used again.
+            if kind == "b":  # A copy is cheaper than a search for an equal one.
+                kept = Value((key.shape, key.dtype), key.copy())
+            else:  # Reading indices back from memory takes longer than adding at them.
+                narrow = np.min_scalar_type(-max(1, len(array)))
+                kept = tape.constant(key.astype(narrow), is_private=True)
+            self.define(result, _selecting(result.shape), (value, kept))
+        elif array.ndim == 1 and not buffer.transits and _is_all_of(buffer, array):
+            tape.settle()
+            positions = self._selected(0, array.shape, (1,), key)
+            self.define(result, _GATHER, (buffer.value, positions))
         else:
             self.write(result, self.read_from(buffer, array, key))
 
@@ -488,7 +495,9 @@ class Shadow:
         has_cells = HAS_CELLS.get(dtype)
         if has_cells is None:
             return False
-        value = self.tape.emit(op, operands, (array.shape, dtype))
+        if (type := (array.shape, dtype)) != self._last_type:
+            self._last_type = type
+        value = self.tape.emit(op, operands, self._last_type)
         if self.residuals and self.tape.site in self.residuals.makers:
             self.residuals.offer_result(op, self.tape.site, value, array)
         key = id(array)

@@ -272,7 +272,7 @@ def _recv(
     status: MPI.Status | None = None,
 ) -> object:
     status = MPI.Status() if status is None else status
-    received = call.function(comm, buf, source, tag, status)
+    received = pickles.owning(call.function(comm, buf, source, tag, status))
     _post_receive(session, call, comm, buf, source)(status, received)
     return received
 
@@ -293,6 +293,7 @@ def _sendrecv(
     data = sendbuf if sendobj is None else sendobj
     status = MPI.Status() if status is None else status
     received = call.function(comm, data, dest, sendtag, recvbuf, source, recvtag, status)
+    received = pickles.owning(received)
     _exchange(session, call, comm, data, dest, sendtag, recvbuf, source, status, received)
     return received
 

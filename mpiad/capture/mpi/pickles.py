@@ -11,13 +11,14 @@ from typing import Any
 from numpy import matrix, ndarray
 
 from mpiad.capture.dispatch.packages import is_table
-from mpiad.capture.memory.buffers import SCALAR_TYPES, TRACKED_DTYPES, word_dtype, words
+from mpiad.capture.memory.buffers import SCALAR_TYPES, TRACKED_DTYPES, origin, word_dtype, words
 
 # The way from an object to one of its parts. A count would not do: a hidden part may arrive as an
 # array.
 Path = tuple[Hashable, ...]
 _Member = tuple[Hashable, object]  # One step of a path, and the part that it leads to.
 
+_LARGEST_COPIED = 1 << 18  # Bytes.
 _ARRAYS = frozenset({ndarray})
 _ATOMS = (int, str, bool, type(None))  # Bytes may have been made from tracked data.
 _PICKLING = (
@@ -47,6 +48,20 @@ _PICKLED_WITHOUT_ATTRIBUTES = (collections.defaultdict, collections.Counter)
 def leaves(thing: object) -> dict[Path, Any]:
     """The inexact arrays, numbers and tables in an object that has arrived."""
     return take_apart(thing, has_arrived=True)[0]
+
+
+def owning(thing: Any) -> Any:
+    """An array that has arrived, or a sequence of them, with each moved to memory of its own.
+
+    Unpickling leaves them in borrowed memory, where the recorder is slower and keeps them all.
+    """
+    kind = type(thing)
+    if kind in (list, tuple) and _are_distinct_inexact_arrays(thing):
+        return kind(map(owning, thing))
+    is_short = kind is ndarray and thing.dtype in TRACKED_DTYPES and thing.nbytes <= _LARGEST_COPIED
+    if is_short and thing.flags.writeable and origin(thing)[1] is not None:
+        return thing.copy("K")
+    return thing
 
 
 def take_apart(thing: Any, has_arrived: bool = False) -> tuple[dict[Path, Any], list[object]]:

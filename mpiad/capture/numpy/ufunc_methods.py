@@ -137,7 +137,7 @@ def _at(
     value = session.operand(array)
     given = [session.operand(thing) for thing in other]
     call.run()
-    positions = np.asarray(np.arange(array.size).reshape(array.shape)[key])
+    positions = _positions(array, key)
     given = [
         session.reshaped(session.converted(x, (positions.shape, array.dtype)), (positions.size,))
         for x in given
@@ -154,6 +154,15 @@ def _at(
             value = tape.emit(Op.of(_update, ufunc=ufunc), operands, type_of(array))
             pending = np.delete(pending, firsts)
     session.assign(array, value)
+
+
+def _positions(array: np.ndarray, key: Any) -> np.ndarray:
+    """Where the elements of `array[key]` are in the flattened array."""
+    are_indices = type(key) is np.ndarray and key.dtype == np.int64 and key.size and array.ndim
+    if are_indices and array.ndim == 1 and key.min() >= 0:
+        return np.asarray(key)
+    numbers = np.arange(array.size).reshape(array.shape)
+    return np.asarray(numbers.take(key, axis=0) if are_indices else numbers[key])
 
 
 def _scatter(x: Array, positions: Array, updates: Array, *, how: str) -> Array:

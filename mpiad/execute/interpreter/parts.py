@@ -3,26 +3,20 @@
 They and their derivatives cost the size of the part. Positions are in the flattened array.
 """
 
-import ctypes
 import functools
 import math
-import operator
-import struct
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 from numpy import ndarray
 
-from mpiad.compat.numpy import DATA_FIELD
 from mpiad.execute.cotangents import Cotangent, owned, wide
-from mpiad.execute.interpreter import moves
+from mpiad.execute.interpreter import moves, selections
 from mpiad.execute.interpreter.code import Code, Form, Gives, Memory, Pull, Shape, Variable
-from mpiad.runtime import native
 from mpiad.transform import Care
 
 _ADD_AT, _GATHER, _PUT, _SCATTER = map(Form, ("add_at", "gather", "put", "scatter"))
-_TERMS_A_TOTAL, _FEWEST_TOTALS = 32, 64  # With fewer, a native sum does not repay its call.
 _MOST = 0.75  # Of an array. A fused loop writes that much to a new one.
 
 
@@ -163,28 +157,14 @@ def added_at(
 ) -> ndarray:
     """The pull of a gather from an array of this shape and dtype."""
     flat = owned(total, shape, dtype).reshape(-1)
-    _add_at(flat, positions.reshape(-1), bar.reshape(-1))
+    selections.add(flat, positions.reshape(-1), bar.reshape(-1))
     return flat.reshape(shape)
 
 
 def select(code: Code, x: Variable, key: Variable, shape: Shape) -> Variable:
-    """The elements of a vector at these indices, or where a mask is true."""
-    if key.dtype != bool:
-        return gather(code, x, key)
-    pull = Pull(functools.partial(added_where, x.shape, x.dtype), (key.slot,), Gives.TOTAL)
-    return code.emit(operator.getitem, (x, key), shape, x.dtype, lambda *_: pull)
-
-
-def added_where(
-    shape: Shape, dtype: np.dtype, bar: ndarray, total: Cotangent, mask: ndarray
-) -> ndarray:
-    """The pull of a selection by a mask, from a vector of this shape and dtype."""
-    whole = owned(total, shape, dtype)
-    if total is None:
-        whole[mask] = bar
-    else:
-        whole[mask.nonzero()] += bar
-    return whole
+    """The rows at these indices, or where a mask is true."""
+    pull = Pull(functools.partial(selections.added, x.shape, x.dtype), (key.slot,), Gives.TOTAL)
+    return code.emit(selections.taken, (x, key), shape, x.dtype, lambda *_: pull)
 
 
 def scatter(code: Code, x: Variable, update: Variable, positions: Variable) -> Variable:
@@ -225,7 +205,7 @@ def accumulate(code: Code, terms: Variable, positions: Variable, size: int) -> V
 
     def summed(terms: ndarray, positions: ndarray) -> ndarray:
         total = np.zeros(size, wide(terms.dtype))
-        _add_at(total, positions, terms.astype(total.dtype, copy=False))
+        selections.add(total, positions, terms.astype(total.dtype, copy=False))
         return total.astype(terms.dtype, copy=False)
 
     def pull(number: int, care: Care) -> Pull:
@@ -248,19 +228,6 @@ def _overwriting(
     return code.emit(
         write, operands, x.shape, x.dtype, pull, Memory.OVERWRITES, update.size, form=form
     )
-
-
-def _add_at(totals: ndarray, positions: ndarray, terms: ndarray) -> None:
-    """Do what `np.add.at` does to vectors, but natively if many terms go to each total."""
-    is_dense = positions.size > _TERMS_A_TOTAL * max(totals.size, _FEWEST_TOTALS)
-    is_plain = totals.dtype == terms.dtype == float and totals.flags.carray
-    if not (is_dense and is_plain and terms.shape == positions.shape):
-        np.add.at(totals, positions, terms)
-        return
-    arrays = totals, np.ascontiguousarray(positions, np.int64), np.ascontiguousarray(terms)
-    holders, count = struct.pack("3P", *map(id, arrays)), ctypes.c_int64(terms.size)
-    if not native.library().mpiad_add_at(holders, DATA_FIELD, totals.size, count):
-        raise IndexError("a position lies outside its array")
 
 
 def _taken(x: ndarray, positions: ndarray) -> ndarray:
