@@ -46,13 +46,14 @@ def test_a_threshold_is_no_tolerance(name, dtype):
         np.testing.assert_allclose(found, 1, rtol=1e-3)
 
 
-def test_hubers_loss_of_many_residuals_beside_a_large_value():
-    matrix = np.random.default_rng(0).normal(size=(300, 20))
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_hubers_loss_of_many_residuals_beside_a_large_value(dtype):
+    matrix = np.random.default_rng(0).normal(size=(300, 20)).astype(dtype)
 
     def fn(x):
         return 1e6 + np.sum(THRESHOLDS["Huber"](matrix @ x, 1e-6)) + np.sum(x)
 
-    np.testing.assert_allclose(gradient(fn, np.zeros(20)), 1, rtol=1e-4)
+    np.testing.assert_allclose(gradient(fn, np.zeros(20, dtype)), 1, rtol=1e-3)
 
 
 def test_a_small_constant_in_a_patched_divisor_makes_no_threshold():

@@ -76,7 +76,7 @@ class CloserLook:
             detour = np.abs(far - close) + np.abs(close - limit) - np.abs(far - limit)
             agrees = detour / 2 <= relative * size
             # A steep slope further out may have swamped a small limit.
-            agrees &= (limit != 0) | (np.abs(close) <= 2 * size * np.sqrt(distance / self._step))
+            agrees &= (limit != 0) | (np.abs(close) <= 16 * size * distance / self._step)
             if largest(is_open & ~agrees & np.isfinite(close)):
                 further, peak = self._plain(self.FURTHER * distance), largest(close * is_open)
                 slack = relative * max(size, peak)

@@ -244,10 +244,13 @@ class Limit:
         """Return the derivative that has the entries of a reading."""
         return self.filled(entries / self._units)
 
-    def slack(self, entries: np.ndarray, others: np.ndarray) -> float:
-        """Return how far the entries of two readings may differ and still be alike."""
+    def slack(self, entries: np.ndarray, others: np.ndarray, with_noise: bool = True) -> float:
+        """Return how far the entries of two readings may differ and still be alike.
+
+        The noise is what the size of the function's values suggests for entries that are zero.
+        """
         relative = max(_SAME, 10 * self._epsilon**0.4)
-        return float(relative * self.largest(np.append(entries, others)) + self._noise)
+        return float(relative * self.largest(np.append(entries, others)) + with_noise * self._noise)
 
     def agree(self, entries: np.ndarray, others: np.ndarray) -> bool:
         """Return whether the entries of two readings are alike on all ranks."""

@@ -44,13 +44,13 @@ def corrected(
 
     `tolerance` is the distance that leaves all of those that have one, or zero.
     """
-    slack = limit.slack(found.entries, literal.entries)
-    if not limit.largest(np.abs(found.entries - literal.entries) > slack):
+    difference = limit.largest(found.entries - literal.entries)
+    if difference <= limit.slack(found.entries, literal.entries, with_noise=False):
         return found.arrays
     distances = set().union(*group.gather(set(np.unique(found.distances).tolist()))) - {0}
     if tolerance and _is_a_threshold(limit, found, literal, tolerance, min(distances), site):
         return literal.arrays
-    entries = found.entries
+    entries, slack = found.entries, limit.slack(found.entries, literal.entries)
     for distance in sorted(distances):
         near, far = (literal.run(factor * distance).entries for factor in (1, 2))
         continued = 2 * near - far
