@@ -82,8 +82,14 @@ class Arrivals(NamedTuple):
 
     def table(self, muting: Muting) -> np.ndarray:
         """A row for each message that is muted, as `PackedArrival` in native/exports.cc."""
-        rows = [(id(x) + DATA_FIELD, x.nbytes, 0, 0, 0, 0) for x in self.receives]
-        for (data, width), result in self.shares if self.shares and muting is Muting.ALL else ():
-            operand = id(data) + DATA_FIELD, data.nbytes, data.dtype == _DIGEST, width
-            rows.append((id(result) + DATA_FIELD, result.nbytes, *operand))
-        return np.array(rows, np.uintp)
+        shares = self.shares if self.shares and muting is Muting.ALL else []
+        results = [*self.receives, *(share.result for share in shares)]
+        rows = np.zeros((len(results), 6), np.uintp)
+        rows[:, 0] = [id(x) + DATA_FIELD for x in results]
+        rows[:, 1] = [x.nbytes for x in results]
+        if shares:
+            rows[len(self.receives) :, 2:] = [
+                (id(data) + DATA_FIELD, data.nbytes, data.dtype == _DIGEST, width)
+                for (data, width), _ in shares
+            ]
+        return rows

@@ -67,6 +67,10 @@ def _share_node(world: MPI.Intracomm) -> None:
     os.environ.setdefault("PJRT_NPROC", str(max(1, len(cores) // rivals)))
 
 
+def is_on_one_node() -> bool:
+    return _ranks_on_node == MPI.COMM_WORLD.size
+
+
 def memory_of_a_rank() -> float:
     """An equal part of the node's memory, in bytes."""
     return _node_memory() / _ranks_on_node

@@ -325,6 +325,12 @@ def test_messages_that_would_take_much_of_the_budget_are_sent_again():
     assert [forward_sends(gradient, random(20_000, seed=n)) for n in range(2)] == [9, 9]
 
 
+def test_bulky_collectives_are_sent_again_within_a_node(monkeypatch):
+    monkeypatch.setattr("mpiad.capture.mpi.itinerary._MOST_ON_ONE_NODE", 1000)
+    fn = squares(lambda x: comm.allreduce(x * comm.sendrecv(x[0], right, source=left)))
+    assert sends_of_calls(fn, 500) == [0, 2, 2]
+
+
 def send_on(work):
     request = comm.Irecv(received := np.empty_like(work), left)
     comm.Send(work, right)

@@ -23,7 +23,7 @@ from mpiad.capture.mpi.messages import START, Log, Message, MessagePart, Numbere
 from mpiad.compat.mpi4py import replace_methods
 from mpiad.mpi_table import COLLECTIVE_METHODS, TRANSFER_METHODS, MpiMethod
 from mpiad.rules import Collective
-from mpiad.runtime import specs
+from mpiad.runtime import job, specs
 from mpiad.runtime.arrivals import Arrivals, Muting, Operand, Share
 from mpiad.runtime.mpi import MPI
 from mpiad.trace.tape import Marker, Node
@@ -33,6 +33,8 @@ T = TypeVar("T")
 _METHODS: dict[str, MpiMethod[Any]] = {**TRANSFER_METHODS, **COLLECTIVE_METHODS}
 _CLASSES = MPI.Comm, MPI.Intracomm, MPI.Topocomm, MPI.Request, MPI.Prequest
 _NOTHING = np.zeros(0)
+# Bytes. More leave the processor's cache, and are then slower to keep than to send within a node.
+_MOST_ON_ONE_NODE = 1 << 25
 
 _patching = threading.Lock()
 
@@ -60,6 +62,7 @@ class Itinerary(NamedTuple):
 
     def muting(self, room: float) -> Muting:
         """The most that a sweep can read from a diary, if that may take so many bytes."""
+        room = min(room, _MOST_ON_ONE_NODE) if job.is_on_one_node() else room
         shared = None if self.shares is None else sum([stop.nbytes for stop in self.shares])
         return Muting.within(room, sum([stop.nbytes for stop in self.receives]), shared)
 
