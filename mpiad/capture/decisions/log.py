@@ -178,11 +178,12 @@ class Decisions:
         if value.data is not None or value.type[1].kind != "f":
             return
         points = np.asarray(real)
-        with np.errstate(invalid="ignore"):
-            is_on_an_edge = (
-                (abs(points - whole) == 0.5) if name == "rint" else (np.trunc(points) == points)
-            )
-        if name == "trunc":
+        if name == "rint":
+            with np.errstate(invalid="ignore"):
+                is_on_an_edge = abs(points - whole) == 0.5
+        else:
+            is_on_an_edge = np.trunc(points) == points
+        if name == "trunc" and np.count_nonzero(is_on_an_edge):
             is_on_an_edge &= points != 0  # Both sides are rounded to it.
         if (is_tied := self.beyond_chance(points, is_on_an_edge)) is None:
             return
@@ -265,7 +266,7 @@ class Decisions:
         site = self._tape.site
         uses = self.masks.uses(outcome)
         order = _ORDERINGS.get(name, 0)
-        if (is_tied := a == b).any():
+        if np.count_nonzero(is_tied := a == b):
             sense = order * (1 if name in ("le", "ge") else -1)
             is_of_two = all(value.data is None for value in values)
             sample = self._sample(values[0], values[1], is_tied)

@@ -45,7 +45,7 @@ from mpiad.capture.memory.lineage import MANY_DIGITS
 from mpiad.capture.mpi.remote import windows
 from mpiad.capture.numba import numba_calls
 from mpiad.capture.numba.state import KernelState
-from mpiad.capture.numpy.ufuncs import DIRECT, NUMERIC, direct
+from mpiad.capture.numpy.ufuncs import DIRECT, NUMERIC, compare, direct
 from mpiad.capture.python import bitwise, integers, keys, patterns, text, threads
 from mpiad.capture.session import Call, Session
 from mpiad.compat import cpython
@@ -130,6 +130,7 @@ def _binary(name: str) -> Callable[[Any, Any, int], Any]:
     real, operation = getattr(operator, name), numbers.OPERATORS.get(name)
     decides = name in operators.COMPARISONS or name.endswith("floordiv")
     ufunc = operators.BINARY[name] if operators.BINARY[name] in DIRECT else None
+    comparison = operators.COMPARISONS.get(name)
     may_reuse = name in ("add", "sub", "mul", "truediv") and cpython.COUNTS_EVERY_REFERENCE
     in_place = f"i{name}" if may_reuse else None
 
@@ -157,6 +158,10 @@ def _binary(name: str) -> Callable[[Any, Any, int], Any]:
                 return _OPERATORS[in_place](a, b, site, True)
             if ufunc and first in NUMERIC and second in NUMERIC:
                 result = direct(_session, ufunc, real, SITES[site], a, b)
+                if result is not None:
+                    return result
+            elif comparison and first is ndarray and second in NUMERIC:
+                result = compare(_session, comparison, real, SITES[site], a, b)
                 if result is not None:
                     return result
             if first in _MAY_HOLD_TEXT:

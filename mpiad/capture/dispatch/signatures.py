@@ -332,7 +332,10 @@ def _has_shapes(op: Op, operands: Sequence[Value], shapes: list[Shape], is_regul
 
 def _kind(type: Type) -> tuple[object, ...]:
     """The type with all lengths above 1 made equal."""
-    return type[1], *map(min, type[0], itertools.repeat(2))
+    shape, dtype = type
+    if len(shape) == 1 and shape[0] > 1:
+        return dtype, 2
+    return dtype, *map(min, shape, itertools.repeat(2))
 
 
 def _precision(types: list[Type]) -> np.dtype | None:

@@ -186,6 +186,11 @@ def is_integer(thing: object) -> bool:
 def is_small(array: ndarray, least: float) -> bool:
     """Whether all entries are real and below this size, which needs no temporary array."""
     is_real = array.dtype.kind in "fiu" and array.size > 0
+    # Positive doubles are in the order of their bits, and all others come after them. So one pass
+    # does for positions on a grid.
+    may_be_positive = is_real and array.dtype is DOUBLE and array.item(0) > 0
+    if may_be_positive and 0 < array.item(array.view(np.uint64).argmax()) < least:
+        return True
     return is_real and -least < array.min().item() and array.max().item() < least
 
 

@@ -8,6 +8,7 @@ its request for `mpi_requests`.
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from numpy import ndarray
 from numpy.typing import ArrayLike
 
 from mpiad.capture.dispatch.packages import is_table
@@ -92,9 +93,7 @@ def pickled_values(session: Session, call: Call, thing: object) -> dict[pickles.
     session.tape.site = call.site  # Pickling may have run instrumented code.
     if hidden:
         refuse_opaque(session, call, hidden)
-    return {
-        path: _leaf_value(session, leaf) for path, leaf in leaves.items() if session.touches(leaf)
-    }
+    return {path: value for path, leaf in leaves.items() if (value := _leaf_value(session, leaf))}
 
 
 def replayed_as(leaf: Any) -> ArrayLike:
@@ -106,7 +105,12 @@ def replayed_as(leaf: Any) -> ArrayLike:
     return 0.0 if is_table(leaf) else leaf
 
 
-def _leaf_value(session: Session, leaf: object) -> Value:
+def _leaf_value(session: Session, leaf: object) -> Value | None:
+    """The value of a leaf, unless it is passive."""
+    if type(leaf) is ndarray:
+        return session.shadow.value_of(leaf, session.tape.site)
+    if not session.touches(leaf):
+        return None
     if is_table(leaf):
         return session.shadow.lose(0.0, session.causes([leaf]), _TABLE)
     return session.operand(leaf)

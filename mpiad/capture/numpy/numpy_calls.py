@@ -53,6 +53,7 @@ from mpiad.typing import Shape
 _Norms = list[tuple[ArrayLike, int | str | None]]  # Matrices, each with the order of a norm.
 
 _CHOICES = ("argmax", "argmin", "argsort", "nanargmax", "nanargmin")
+_INTEGER_TYPES = frozenset(map(id, (int, np.int32, np.int64)))
 _STENCIL_REACH = 2
 _MOST_DECIMALS = 5
 _DROPPED_ZERO = (
@@ -90,6 +91,20 @@ def copy(session: Session, call: Call) -> Any:
         return result
     if np.size(result) == 1:
         value = session.reshaped(value, np.shape(result))
+    return session.assign(result, session.converted(value, type_of(result)))
+
+
+def _astype(session: Session, call: Call) -> object:
+    """Like `copy`, with a short way for the indices of cells, as in `(x / width).astype(int)`."""
+    source, *others = call.args
+    is_to_integers = len(others) == 1 and id(others[0]) in _INTEGER_TYPES and not call.kwargs
+    is_plain = is_to_integers and type(source) is ndarray and source.ndim
+    if not (is_plain and (value := session.shadow.value_of(source, call.site))):
+        return copy(session, call)
+    result = source.astype(*others)
+    session.decisions.rounded(source, value, result, "trunc")
+    if session.may_forget(result):
+        return result
     return session.assign(result, session.converted(value, type_of(result)))
 
 
@@ -462,7 +477,8 @@ FUNCTIONS: dict[object, Handler] = {
 METHODS: dict[str, Handler] = {
     **{name: BY_NAME[name] for name in numpy_table.METHODS},
     **dict.fromkeys(numpy_table.REARRANGING_METHODS, moves.rearrange),
-    **dict.fromkeys(("astype", "__copy__", "__array__", "__float__", "__complex__"), copy),
+    "astype": _astype,
+    **dict.fromkeys(("__copy__", "__array__", "__float__", "__complex__"), copy),
     **dict.fromkeys(("conj", "conjugate"), _conjugate),
     "compress": moves.swapped(_MOVES["compress"]),
     "choose": _MOVES["choose"],

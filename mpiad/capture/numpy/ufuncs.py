@@ -95,6 +95,24 @@ def direct(
     return session.define(result, op, (x, y))
 
 
+def compare(
+    session: Session, ufunc: Any, real: Callable[..., Any], site: Site, a: ndarray, b: Any
+) -> object:
+    """Like `direct`, for a comparison of an array with an operand in `NUMERIC`."""
+    if (x := session.shadow.value_of(a, site)) is None:
+        return None
+    try:
+        operands = x, session.operand(b)
+    except Unsupported:
+        return None
+    result = real(a, b)
+    session.decisions.compared(COMPARISONS[ufunc], (a, b), operands, result)
+    if session.may_forget(result):
+        return result
+    op = elementwise(JAX[ufunc], common_dtype((a, b), operands))
+    return note(session, result, op, operands, is_stepwise=True)
+
+
 def _is_direct(session: Session, ufunc: np.ufunc, a: object, b: object) -> bool:
     if ufunc is np.matmul:
         return _with_the_matrix_as_stored(a, b)[0] is a
