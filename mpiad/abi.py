@@ -19,8 +19,10 @@ SCALAR_OPERATIONS = """
 ARRAY_OPERATIONS = [
     *SCALAR_OPERATIONS,
     *("less", "less_equal", "equal", "not_equal", "where", "sum", "contract"),
-    *("write", "pick", "put", "add_at", "flat_tape"),
+    *("write", "pick", "put", "add_at", "flat_tape", "post", "wait"),
 ]
+# The functions of native/packed.h that its posts and waits call.
+ARRAY_CALLS = "isend", "irecv", "icollective", "wait_send", "wait_recv", "wait_collective"
 ARRAY_AXES = 8  # The most that a row may have.
 
 # The steps of a loop of native/fused.cc, and by NumPy's codes the types that it loads and stores.

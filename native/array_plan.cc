@@ -10,6 +10,8 @@
 //   write, put      A copy and a pick that overwrite a part of a buffer.
 //   add_at          A pick that adds to a part of a buffer.
 //   flat_tape       It fills in the slots of a buffer. Its "positions" are the tape.
+//   post, wait      Of a request and its data, or the other way round. The data is a whole buffer,
+//                   and the "positions" of the two views are the call and its adjoint.
 //
 // Every other row gives elements their first values. The first buffers are the caller's: the
 // constants, which begin with a zero, then the inputs, which are only read, and the outputs. The
@@ -77,6 +79,7 @@ struct Parsed {
   bool Picks() const {
     return operation == Row::kPick || operation == Row::kPut || operation == Row::kAddAt;
   }
+  bool IsMessage() const { return operation == Row::kPost || operation == Row::kWait; }
   bool Compares() const { return operation >= Row::kLess && operation <= Row::kNotEqual; }
 
   // A dense view, from offset zero, with room for the distinct elements of `view`.
@@ -249,6 +252,12 @@ class Steps {
     Copy(false, row, row.views[0], kZero);
   }
 
+  void Message(const View& data, const View& request, Index call) {
+    const Index words[] = {static_cast<Index>(Row::kPost), 0, 0};
+    Add({Kernel::kMessage, Row::kPost, false, false, 0, 0}, Parsed(words), {data, request});
+    Words({call});
+  }
+
   void Words(std::initializer_list<Index> words) { words_.insert(words_.end(), words); }
 
   static constexpr View kZero = {kCallers, 0, -1, {}};
@@ -261,16 +270,19 @@ class Steps {
 struct Request {
   const Index *rows, *sizes;
   const std::int32_t* table;
+  const Index* calls;
   std::uint8_t* flags;  // For each of the caller's buffers, whether it is active or seeded.
   Index words, buffers, inputs, outputs, is_watchful;
   // The answers, in doubles. An input's flag then says whether the backward sweep needs it.
-  Index kept, scratch, is_undone;
+  Index kept, scratch;
 };
 
 struct Plan {
-  std::vector<Index> forward, backward;
+  // The forward sweep, the backward one, and what makes the writes again that the latter undoes.
+  std::vector<Index> steps[3];
   List<std::uint8_t> marks;
   const std::int32_t* table;
+  const Index* calls;
 };
 
 class Planner {
@@ -280,8 +292,9 @@ class Planner {
         plan_(plan),
         callers_(1 + request.inputs + request.outputs),
         buffers_(request.buffers),
-        forward_(plan.forward),
-        backward_(plan.backward) {
+        forward_(plan.steps[0]),
+        backward_(plan.steps[1]),
+        again_(plan.steps[2]) {
     for (Index n = 0; n < request.buffers; ++n) buffers_[n].size = request.sizes[n];
     for (Index n = 0; n < callers_; ++n) {
       Buffer& buffer = buffers_[n];
@@ -299,9 +312,9 @@ class Planner {
     request_.scratch = scratch_.Size();
     scratch_ = {};
     for (Index n = facts_.Count() - 1; n >= 0; --n) Backward(n);
+    for (const Facts& facts : facts_) Swap(again_, facts);
     request_.scratch = std::max(request_.scratch, scratch_.Size());
-    for (Index n = 1; n <= request_.inputs; ++n)
-      request_.flags[n] = request_.is_undone || buffers_[n].first_read >= 0;
+    for (Index n = 1; n <= request_.inputs; ++n) request_.flags[n] = buffers_[n].first_read >= 0;
   }
 
  private:
@@ -316,7 +329,8 @@ class Planner {
         facts.moving |= buffer.is_moving << k;
       }
       Buffer& result = buffers_[row.views[0].base];
-      result.is_moving |= facts.moving && !row.Compares();
+      result.is_moving |=
+          row.IsMessage() ? row.operation == Row::kWait : facts.moving && !row.Compares();
       if (row.operation == Row::kFlatTape) {
         result.marks = plan_.marks.Count();
         plan_.marks.insert(plan_.marks.end(), static_cast<std::size_t>(result.size), 0);
@@ -331,9 +345,13 @@ class Planner {
       Facts& facts = facts_[n];
       const Parsed row(facts.words);
       facts.is_reached = buffers_[row.views[0].base].is_reached && facts.moving && !row.Compares();
-      if (!facts.is_reached) continue;
-      facts.pulled = facts.moving & ~1;
-      facts.read = row.operation == Row::kFlatTape;
+      if (row.IsMessage()) {  // Its adjoint always runs, and reads the request.
+        facts.read = row.operation == Row::kPost ? 1 : 2;
+        facts.pulled = row.operation == Row::kPost ? facts.moving & 2 : 0;
+      } else if (facts.is_reached) {
+        facts.read = row.operation == Row::kFlatTape;
+        facts.pulled = facts.moving & ~1;
+      }
       for (int k = 1; k < row.count; ++k) {
         if (!(facts.pulled >> k & 1)) continue;
         buffers_[row.views[k].base].is_reached = true;
@@ -353,7 +371,10 @@ class Planner {
       const Parsed row(facts_[n].words);
       Buffer& result = buffers_[row.views[0].base];
       if (row.Overwrites() && result.first_read >= 0 && n > result.first_read)
-        result.cost_of_undoing += 2 * (row.Passes() + kLine);
+        result.cost_of_undoing += 3 * (row.Passes() + kLine);
+      // Its positions may repeat, and then a swap would not undo it.
+      if (row.operation == Row::kAddAt && result.first_read >= 0 && n > result.first_read)
+        result.cost_of_undoing += result.cost_of_saving;
     }
     for (Index n = 0; n < buffers_.Count(); ++n) {
       Buffer& buffer = buffers_[n];
@@ -400,10 +421,8 @@ class Planner {
       result.base = result.is_kept ? kKept : kScratch;
       result.offset = result.is_kept ? Keep(result.size) : scratch_.Take(result.size);
     }
-    if (row.Overwrites() && result.is_kept && result.first_read >= 0 && n > result.first_read) {
+    if (row.Overwrites() && result.is_kept && result.first_read >= 0 && n > result.first_read)
       Save(row, facts, 0);
-      request_.is_undone = true;
-    }
     Compute(row, result);
     for (int k = 0; k < row.count; ++k) {
       if (facts.read >> k & 1 && !buffers_[row.views[k].base].is_kept) Save(row, facts, k);
@@ -437,6 +456,10 @@ class Planner {
       case Row::kFlatTape:
         forward_.Add({Kernel::kFlat, row.operation, false, false, 0, 0}, row, {y});
         return forward_.Words({y.positions});
+      case Row::kPost:
+        return forward_.Message(a, y, y.positions);
+      case Row::kWait:
+        return forward_.Message(y, a, y.positions);
       default:
         forward_.Map(row.operation, false, row, y, a, b);
     }
@@ -462,9 +485,10 @@ class Planner {
     const Facts& facts = facts_[n];
     const Parsed row(facts.words);
     Buffer& result = buffers_[row.views[0].base];
-    if (row.Overwrites() && facts.saved[0] >= 0)
-      backward_.Copy(false, row, Value(row.views[0]), Saved(row, facts, 0));
-    if (facts.is_reached) {
+    Swap(backward_, facts);
+    if (row.IsMessage()) {
+      Adjoint(row);
+    } else if (facts.is_reached) {
       // The first operand comes last, since it may take over the cotangent's memory.
       for (int k = row.count - 1; k > 0; --k) {
         if (facts.pulled >> k & 1 && !(k == 1 && HandOver(row, n))) Pull(row, facts, k);
@@ -480,6 +504,33 @@ class Planner {
     }
     if (result.first_row == n && result.bar_base == kScratch)
       scratch_.Give(result.bar_offset, result.size);
+  }
+
+  // If the row is a write that is undone, exchanges what it has written with what was there.
+  void Swap(Steps& steps, const Facts& facts) {
+    if (facts.saved[0] < 0) return;
+    const Parsed row(facts.words);
+    if (!row.Overwrites()) return;
+    const View part = Value(row.views[0]), other = Saved(row, facts, 0);
+    const View spare = {kScratch, scratch_.Take(row.Passes()), -1, other.strides};
+    steps.Copy(false, row, spare, part);
+    steps.Copy(false, row, part, other);
+    steps.Copy(false, row, other, spare);
+    scratch_.Give(spare.offset, row.Passes());
+  }
+
+  // The adjoint of a wait posts the cotangent of its data. That of a post waits for it.
+  void Adjoint(const Parsed& row) {
+    const bool is_post = row.operation == Row::kPost;
+    const View &data = row.views[is_post], request = Value(row.views[!is_post]);
+    const Index call = row.views[1].positions;
+    Buffer& buffer = buffers_[data.base];
+    if (buffer.bar_base < 0) {
+      buffer.bar_base = kScratch;
+      buffer.bar_offset = scratch_.Take(buffer.size);
+      if (!is_post) backward_.Clear(kScratch, buffer.bar_offset, buffer.size);
+    }
+    backward_.Message(Bar(data), request, call);
   }
 
   // Lets the first operand of a sum have the result's cotangent as its own, if that can be.
@@ -535,7 +586,7 @@ class Planner {
   List<Buffer> buffers_;
   List<Facts> facts_;
   Scratch scratch_;
-  Steps forward_, backward_;
+  Steps forward_, backward_, again_;
 };
 
 }  // namespace
@@ -543,15 +594,15 @@ class Planner {
 #pragma GCC visibility push(default)
 extern "C" {
 
-// Null if there is not enough memory. The request's table must outlive the plan.
+// Null if there is not enough memory. The request's table and calls must outlive the plan.
 void* mpiad_arrays_plan(void* given) {
   try {
     auto plan = std::make_unique<Plan>();
     auto& request = *static_cast<Request*>(given);
     plan->table = request.table;
+    plan->calls = request.calls;
     Planner(request, *plan).Make();
-    plan->forward.shrink_to_fit();
-    plan->backward.shrink_to_fit();
+    for (std::vector<Index>& steps : plan->steps) steps.shrink_to_fit();
     return plan.release();
   } catch (const std::bad_alloc&) {
     return nullptr;
@@ -562,14 +613,15 @@ void mpiad_arrays_free(void* plan) { delete static_cast<Plan*>(plan); }
 
 // Each of the holders has the address of a base's elements, `field` bytes from its own. They are
 // replaced by those addresses. The kept and the scratch memory have a spare line, to be aligned.
-void mpiad_arrays_run(void* given, int is_backward, char** holders, int count, int field) {
+// Returns zero if a message has failed.
+int mpiad_arrays_run(void* given, int sweep, int tape, char** holders, int count, int field) {
   for (int n = 0; n < count; ++n) {
     std::memcpy(holders + n, holders[n] + field, sizeof(char*));
     if (n < kCallers) holders[n] += -reinterpret_cast<std::uintptr_t>(holders[n]) % (8 * kLine);
   }
   auto& plan = *static_cast<Plan*>(given);
-  Run(is_backward ? plan.backward : plan.forward,
-      {reinterpret_cast<double* const*>(holders), plan.table, plan.marks.data()});
+  return Run(plan.steps[sweep], {reinterpret_cast<double* const*>(holders), plan.table,
+                                 plan.marks.data(), plan.calls, tape});
 }
 }
 #pragma GCC visibility pop

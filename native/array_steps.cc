@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "formulas.h"
+#include "packed.h"
 #include "scalars.h"
 
 namespace mpiad::arrays {
@@ -11,6 +12,42 @@ namespace {
 
 constexpr Index kTile = 256;
 constexpr Index kShort = 4;  // Fewer elements are not worth a vector loop.
+
+// mpiad/runtime/requests.py packs it. A `PackedCollective` follows if the function takes one.
+struct PreparedCall {
+  Function function;
+  Index sign;  // For the request. It is zero for a post that makes one.
+  Packed packed;
+};
+
+[[gnu::noinline]] bool Exchange(const Index* words, Index tape, void* data, double* request) {
+  const auto* call = reinterpret_cast<const PreparedCall*>(words);
+  Packed packed = call->packed;
+  packed.tape = tape;
+  packed.request = call->sign ? call->sign * static_cast<Index>(*request) : 0;
+  packed.data = &data;
+  const int result = [&] {
+    switch (call->function) {
+      case Function::kIsend:
+        return mpiad_isend(&packed);
+      case Function::kIrecv:
+        return mpiad_irecv(&packed);
+      case Function::kIcollective:
+        return mpiad_icollective(&packed, reinterpret_cast<const PackedCollective*>(call + 1),
+                                 nullptr);
+      case Function::kWaitSend:
+        return mpiad_wait_send(&packed);
+      case Function::kWaitRecv:
+        std::memset(data, 0, packed.bytes);  // For what a short message does not reach.
+        return mpiad_wait_recv(&packed);
+      case Function::kWaitCollective:
+        return mpiad_wait_collective(&packed);
+    }
+    return -1;
+  }();
+  if (!call->sign) *request = result;
+  return result >= 0;
+}
 
 // One operand of an inner loop.
 struct Line {
@@ -95,7 +132,7 @@ class Step {
     end_ = Operand(head_.operands);
   }
 
-  // Returns the next step.
+  // Returns the next step, or null if this one has failed.
   const Index* Take() {
     switch (head_.kernel) {
       case Kernel::kMap:
@@ -120,6 +157,11 @@ class Step {
       case Kernel::kFlatWatchful:
       case Kernel::kFlatPinned:
         Flat();
+        break;
+      case Kernel::kMessage:
+        const Index* call = surroundings_.calls + *end_++;
+        if (!Exchange(call, surroundings_.tape, FirstLine(0).first, FirstLine(1).first))
+          return nullptr;
     }
     return end_;
   }
@@ -263,25 +305,27 @@ class Step {
   const Surroundings& surroundings_;
 };
 
-[[gnu::flatten]] void RunAll(const std::vector<Index>& steps, const Surroundings& surroundings) {
-  for (const Index *at = steps.data(), *end = at + steps.size(); at != end;)
-    at = Step(at, surroundings).Take();
+[[gnu::flatten]] bool RunAll(const std::vector<Index>& steps, const Surroundings& surroundings) {
+  for (const Index *at = steps.data(), *end = at + steps.size(); at != end;) {
+    if (!(at = Step(at, surroundings).Take())) return false;
+  }
+  return true;
 }
 
 #if defined(__x86_64__)
-[[gnu::flatten, gnu::target("avx2")]] void RunWide(const std::vector<Index>& steps,
+[[gnu::flatten, gnu::target("avx2")]] bool RunWide(const std::vector<Index>& steps,
                                                    const Surroundings& surroundings) {
-  RunAll(steps, surroundings);
+  return RunAll(steps, surroundings);
 }
 #endif
 
 }  // namespace
 
-void Run(const std::vector<Index>& steps, const Surroundings& surroundings) {
+bool Run(const std::vector<Index>& steps, const Surroundings& surroundings) {
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx2")) return RunWide(steps, surroundings);
 #endif
-  RunAll(steps, surroundings);
+  return RunAll(steps, surroundings);
 }
 
 }  // namespace mpiad::arrays

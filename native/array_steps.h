@@ -29,6 +29,8 @@ enum class Kernel : std::int8_t {
   kFlat,
   kFlatWatchful,
   kFlatPinned,
+  // A post or a wait, of its data and its request. One more word finds its `PreparedCall`.
+  kMessage,
 };
 
 struct Head {
@@ -45,8 +47,11 @@ struct Surroundings {
   double* const* bases;
   const std::int32_t* table;
   std::uint8_t* marks;  // For the slots of flat tapes, whether a cotangent reaches them.
+  const Index* calls;
+  Index tape;  // Of messages.
 };
 
-void Run(const std::vector<Index>& steps, const Surroundings& surroundings);
+// False if a message has failed, and the runtime then has the error.
+bool Run(const std::vector<Index>& steps, const Surroundings& surroundings);
 
 }  // namespace mpiad::arrays

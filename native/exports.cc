@@ -11,16 +11,17 @@
 #include "cuda_memory.h"
 #include "departures.h"
 #include "interrupts.h"
+#include "packed.h"
 #include "runtime.h"
-
-#define MPIAD_EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace {
 
 using mpiad::Departures;
 using mpiad::Handle;
 using mpiad::HostMemory;
-using mpiad::RequestId;
+using mpiad::Int;
+using mpiad::Packed;
+using mpiad::PackedCollective;
 using mpiad::Runtime;
 
 thread_local std::string text;
@@ -50,34 +51,12 @@ int Guarded(Result (Owner::*method)(Parameters...), Args... args) {
   });
 }
 
-int Int(std::int64_t number) { return static_cast<int>(number); }
-
-// The arguments of a post or a wait. ctypes passes them twice as fast in one piece.
-struct Packed {
-  const char* site;
-  std::int64_t comm, datatype, tape, request;  // A post has the request that it reverses, if any.
-  void* const* data;                           // Where the address of its elements is.
-  std::size_t bytes;
-  std::int64_t peer, tag, mode;
-
-  RequestId Id() const { return Int(request); }
-  mpiad::Span Data() const { return {*data, bytes}; }
-  mpiad::Call Post() const { return {site, Int(comm), Int(datatype), Int(tape), request != 0}; }
-  mpiad::Call Wait() const { return {site, Int(comm), Int(datatype), Int(tape), request < 0}; }
-};
-
 // An `Arrival`, with the places of its arrays' addresses.
 struct PackedArrival {
   void* const* data;
   std::size_t bytes;
   void* const* operand;  // Null for a receive.
   std::size_t operand_bytes, is_digest, width;
-};
-
-// In memory, the counts that it sends and then those that it receives follow.
-struct PackedCollective {
-  std::int64_t kind, op, root, sends, receives;
-  std::uint64_t terms, balance;
 };
 
 mpiad::Collective::Counts CountsOf(const std::int64_t* counts, std::int64_t size) {
@@ -164,10 +143,6 @@ MPIAD_EXPORT int mpiad_census(int tape) { return Guarded(&Runtime::Census, tape)
 
 MPIAD_EXPORT int mpiad_usage() { return Guarded(&Runtime::Usage); }
 
-// The posts and waits of handlers.h, on the host's memory, for programs that are not compiled.
-// A post that `reverses` a request is an adjoint, and so is a wait for a negative one.
-// Posts return the forward request.
-
 MPIAD_EXPORT int mpiad_isend(const Packed* p) {
   return Caught([&] {
     HostMemory host;
@@ -198,7 +173,6 @@ MPIAD_EXPORT int mpiad_wait_recv(const Packed* p) {
   });
 }
 
-// `lent` is null, or where the address of memory for the result is.
 MPIAD_EXPORT int mpiad_icollective(const Packed* p, const PackedCollective* c, void* const* lent) {
   return Caught([&] {
     HostMemory host;

@@ -16,7 +16,6 @@ namespace mpiad {
 
 namespace ffi = xla::ffi;
 
-inline int Int(std::int64_t field) { return static_cast<int>(field); }
 inline std::size_t Size(std::int64_t field) { return static_cast<std::size_t>(field); }
 
 // XLA's checked access to a buffer takes longer than all else that is done with a small one.

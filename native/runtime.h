@@ -31,6 +31,8 @@ struct Call {
   bool adjoint = false;
 };
 
+inline int Int(std::int64_t field) { return static_cast<int>(field); }
+
 inline int Next(int last) { return last == std::numeric_limits<int>::max() ? 1 : last + 1; }
 
 // Thread-safe. Methods throw `Error`, with the rank and the user's line.

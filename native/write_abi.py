@@ -58,6 +58,7 @@ namespace scalars {{
 
 namespace arrays {{
 {enum("class Row : std::int8_t", abi.ARRAY_OPERATIONS)}
+{enum("class Function : std::int64_t", abi.ARRAY_CALLS)}
 inline constexpr int kAxes = {abi.ARRAY_AXES};
 }}
 

@@ -147,11 +147,11 @@ def all_joined(monkeypatch):
         captured = with_program(*args)
         if type(captured.program) is Chain:
             constants = dict(enumerate(captured.inputs[captured.given :], captured.given))
-            captured.program.flatten(constants, 1e9)
+            captured.program.join(constants, 1e9)
         return captured
 
     monkeypatch.setattr(Captured, "with_program", joined)
-    monkeypatch.setattr("mpiad.execute.choosing.gain_by_joining", lambda _: 1)
+    monkeypatch.setattr("mpiad.execute.choosing.gain_by_joining", lambda _: (1, 0))
     monkeypatch.setattr("mpiad.execute.choosing.repays_joining", lambda *_: True)
 
 

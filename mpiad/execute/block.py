@@ -5,7 +5,7 @@ a forward sweep *keeps* is its residuals, in a form that only the block's own ba
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -76,6 +76,15 @@ class Pairing(NamedTuple):
     results: Flags
 
 
+class OnATape(NamedTuple):
+    """What a block would be on an array tape. Times are in the nanoseconds of `choosing`."""
+
+    rows: int
+    gain: float
+    cost: float = 0
+    requests: Collection[int] = ()  # The inputs that may be integers and no constants.
+
+
 def never_reversed(*_: object) -> NoReturn:
     raise AssertionError("this sweep has kept nothing")
 
@@ -88,8 +97,7 @@ class Block(ABC):
     epsilon = float(np.finfo(float).eps)
     # What `choosing.overhead` gives for it, or None if it costs just one compiled call.
     overhead: float | None = None
-    # If it gains by being on an array tape: about how many rows it has there, and that gain.
-    on_an_array_tape: tuple[int, float] | None = None
+    on_an_array_tape: OnATape | None = None  # None if it cannot be on one.
     # Whether it iterates or runs the user's code, and so may fail at other inputs.
     is_a_solver = False
 

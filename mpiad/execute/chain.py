@@ -17,7 +17,7 @@ from mpiad.execute import choosing, pairs, tangents
 from mpiad.execute.arrays.joining import Joining
 from mpiad.execute.block import Block, Flags, Link, Pairing, Tangent
 from mpiad.execute.resized import Resized
-from mpiad.execute.running import ForwardRun, PlannedCall, Residuals, ReversibleRun
+from mpiad.execute.running import ForwardRun, PlannedCall, Residuals, ReversibleRun, fits
 from mpiad.execute.staged import Staged
 from mpiad.runtime import progress
 from mpiad.typing import Array, Shape, TapeNumber
@@ -114,7 +114,7 @@ class Chain:
         """
         return list(jax.device_put(constants)) if self.only else constants
 
-    def flatten(self, constants: Mapping[int, Array], budget: float) -> None:
+    def join(self, constants: Mapping[int, Array], budget: float) -> None:
         """Join runs of blocks into array tapes, for later calls.
 
         In those, the integers, masks and passive numbers among the `constants` must be as they are
@@ -127,10 +127,13 @@ class Chain:
 
         if not self.only:
             fixed = {slot: x for slot, x in constants.items() if is_fixed(slot, x)}
-            joining = Joining(self._types, self._is_active, fixed)
-            self._links = joining.joined(self._recorded, self._outputs, budget)
-            self._counts = Counter([link.block for link in self._links])
-            self._runs = {}
+            joining = Joining(self._types, fixed)
+            self._use(joining.joined(self._recorded, self._outputs, budget))
+
+    def _use(self, links: list[Link]) -> None:
+        self._links = links
+        self._counts = Counter([link.block for link in links])
+        self._runs = {}
 
     def repays_as_one(self, operations: int, calls: int) -> bool:
         """Whether one program of this size is worth compiling instead, after so many calls."""
@@ -284,10 +287,16 @@ class Chain:
             return self._runs[spec][1]
         executors = self._executors(spec.care)
         if spec not in self._runs or self._runs[spec][0] != executors:
-            self._runs[spec] = executors, self._planned(spec, executors)
+            steps = self._planned(spec, executors)
+            if self._links != self._recorded and not fits(steps, self._types, spec):
+                self._use(self._recorded)  # There can be no checkpoint inside an array tape.
+                return self._run(spec)
+            self._runs[spec] = executors, ReversibleRun(steps, self._types, self._outputs, spec)
         return self._runs[spec][1]
 
-    def _planned(self, spec: transform.DiffSpec, executors: dict[Block, Block]) -> ReversibleRun:
+    def _planned(
+        self, spec: transform.DiffSpec, executors: dict[Block, Block]
+    ) -> list[PlannedCall]:
         """Choose each link's sweeps. Walking backward shows which cotangents can matter."""
         is_active = self._is_active
         used = set(self._outputs)
@@ -308,7 +317,7 @@ class Chain:
             key: executors[key[0]].forward_backward(*key[1:], spec.care)
             for key in progress.counted("compiling", distinct)
         }
-        steps = [
+        return [
             PlannedCall(
                 made[block, active, seeded],
                 inputs,
@@ -320,4 +329,3 @@ class Chain:
             )
             for (block, inputs, results), active, seeded, dying in reversed(planned)
         ]
-        return ReversibleRun(steps, self._types, self._outputs, spec)

@@ -34,11 +34,12 @@ _COMPILATION = 300e6
 _COMPILED_INSTRUCTION = 12e6
 # Shapes that have come back from an earlier sweep will probably do so many more times.
 _FORESIGHT = 8
-# An array tape: for a row, an element in the cache and one beyond it, a term of a product, and a
-# call of the C library. A row of more than `_CACHED` elements leaves the cache.
+# An array tape: for a row, an element in the cache and one beyond it, a term of a product, a post
+# or a wait, and a call of the C library. A row of more than `_CACHED` elements leaves the cache.
 _ROW = 100
 _TAPE_ELEMENT, _UNCACHED_ELEMENT, _CACHED = 0.55, 1.2, 30_000
 _TAPE_TERM = 0.6
+_TAPE_MESSAGE = 800
 _TAPE_FUNCTION = 25
 _WORTH_JOINING = 200_000
 # A term in NumPy: where a matrix's cotangent is an outer product, and between two matrices.
@@ -97,13 +98,17 @@ def repays_fusing(gain: float, instructions: int, past: int, coming: int) -> boo
     return _runs(past, coming) * gain > instructions * _FUSED_INSTRUCTION
 
 
-def gain_by_joining(code: Code) -> float:
-    """What each run gains on an array tape, against NumPy and against fused loops."""
+def gain_by_joining(code: Code) -> tuple[float, float]:
+    """What each run gains on an array tape, against NumPy and fused loops, and what it costs."""
     tape, plain, fused = 0.0, float(_STEP), float(_STEP + _NEST)
     for instruction in code.instructions:
         kind, work = _kind(instruction), instruction.work
         alone = _INSTRUCTION + work * _ELEMENT
-        if kind == "matmul":
+        if instruction.message:
+            moved = instruction.operands[0].size + instruction.result.size
+            alone += _MESSAGE
+            tape += _TAPE_MESSAGE + moved * 2 * _TAPE_ELEMENT
+        elif kind == "matmul":
             a, b = instruction.operands
             terms = instruction.result.size * b.shape[0]
             has_a_vector = 1 in (a.ndim, b.ndim, *a.shape, *b.shape)
@@ -116,7 +121,7 @@ def gain_by_joining(code: Code) -> float:
             tape += _ROW + work * (_TAPE_ELEMENT if work <= _CACHED else _UNCACHED_ELEMENT)
         plain += alone
         fused += work * _FUSED_ELEMENT if kind in _FUSED else alone
-    return min(plain, fused) - tape
+    return min(plain, fused) - tape, tape
 
 
 def gain_by_joining_moves(count: int) -> float:

@@ -84,6 +84,10 @@ class Cotangents:
         shape, dtype = self._types[slot]
         return np.zeros(shape, dtype) if total is None else np.asarray(total, dtype)
 
+    def result(self, slot: int) -> Array:
+        """Like `pop`, but an array that may have another holder is read-only."""
+        return shared(self._lent.pop(slot)) if slot in self._lent else self.pop(slot)
+
     def take(self, slot: int) -> Cotangent:
         """Remove a slot's cotangent, in double precision, for work in place."""
         total = shared(self._lent.pop(slot)) if slot in self._lent else self._sums.pop(slot, None)

@@ -11,7 +11,7 @@ from mpiad import transform
 from mpiad.execute import choosing
 from mpiad.execute.arrays import instructions
 from mpiad.execute.arrays.writing import Operand, Writer
-from mpiad.execute.block import Block, Flags, ForwardBackward, Pairing, Tangent
+from mpiad.execute.block import Block, Flags, ForwardBackward, OnATape, Pairing, Tangent
 from mpiad.execute.interpreter import Code, flows, fused, sweeps
 from mpiad.execute.interpreter.code import Instruction
 from mpiad.transform import Care
@@ -65,10 +65,12 @@ class Interpreted(Block):
         return choosing.overhead(self._code, self._fused._order)
 
     @cached_property
-    def on_an_array_tape(self) -> tuple[int, float] | None:  # type: ignore[override]
+    def on_an_array_tape(self) -> OnATape | None:  # type: ignore[override]
         code = self._code
-        gain = choosing.gain_by_joining(code) if instructions.can_be_written(code) else 0
-        return (len(code.instructions), gain) if gain > 0 else None
+        if not instructions.can_be_written(code):
+            return None
+        gain, cost = choosing.gain_by_joining(code)
+        return OnATape(len(code.instructions), gain, cost, instructions.requests_among(code))
 
     def write(self, writer: Writer, inputs: list[Operand]) -> Sequence[Operand]:
         return instructions.written(self._code, writer, inputs)

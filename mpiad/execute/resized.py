@@ -10,7 +10,7 @@ from typing import Any
 
 from mpiad.execute import choosing
 from mpiad.execute.arrays.writing import Operand, Writer
-from mpiad.execute.block import Block, Flags, ForwardBackward, Pairing, Repeatable, Tangent
+from mpiad.execute.block import Block, Flags, ForwardBackward, OnATape, Pairing, Repeatable, Tangent
 from mpiad.execute.interpreted import Interpreted
 from mpiad.execute.interpreter import Code
 from mpiad.execute.interpreter.lengths import Lengths, plain
@@ -114,7 +114,7 @@ class Resized(Block):
         return self._own.overhead
 
     @property
-    def on_an_array_tape(self) -> tuple[int, float] | None:  # type: ignore[override]
+    def on_an_array_tape(self) -> OnATape | None:  # type: ignore[override]
         return self._own.on_an_array_tape
 
     def write(self, writer: Writer, inputs: list[Operand]) -> Sequence[Operand]:

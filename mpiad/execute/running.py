@@ -138,12 +138,7 @@ class ReversibleRun(ForwardRun):
         self._spec = spec
         self._whole = Segment(0, len(steps))
         self._repeatable: list[Repeatable] = []  # Only with checkpoints.
-        kept = []
-        seen = set(range(len(spec.active)))  # The inputs are there anyway.
-        for step in steps:
-            new = set(compress(step.inputs, step.sweeps.reads)) - seen
-            kept.append(step.sweeps.residual_bytes + self._bytes(new))
-            seen |= new
+        kept = _kept_bytes(steps, types, spec)
         if sum(kept) > spec.budget:
             self._repeatable = [step.sweeps.repeatable() for step in steps]
             changes = [self._bytes(step.results) - self._bytes(set(step.dying)) for step in steps]
@@ -218,7 +213,26 @@ class ReversibleRun(ForwardRun):
         # The function's cycle with itself would keep the whole chain alive.
         unwind = None  # type: ignore[assignment]
         slots = compress(range(len(self._spec.active)), self._spec.active)
-        return [bars.pop(slot) for slot in slots]
+        return list(map(bars.result, slots))
+
+
+def fits(
+    steps: list[PlannedCall], types: list[tuple[Shape, np.dtype]], spec: transform.DiffSpec
+) -> bool:
+    """Whether the calls' residuals fit the budget without checkpoints."""
+    return sum(_kept_bytes(steps, types, spec)) <= spec.budget
+
+
+def _kept_bytes(
+    steps: list[PlannedCall], types: list[tuple[Shape, np.dtype]], spec: transform.DiffSpec
+) -> list[int]:
+    kept = []
+    seen = set(range(len(spec.active)))  # The inputs are there anyway.
+    for step in steps:
+        new = set(compress(step.inputs, step.sweeps.reads)) - seen
+        kept.append(step.sweeps.residual_bytes + sum([_bytes(types[slot]) for slot in new]))
+        seen |= new
+    return kept
 
 
 def _bytes(type: tuple[Shape, np.dtype]) -> int:

@@ -15,7 +15,7 @@ from mpiad import transform
 from mpiad.abi import SCALAR_OPERATIONS as OPERATIONS
 from mpiad.execute import choosing, cotangents
 from mpiad.execute.arrays.writing import Operand, Writer
-from mpiad.execute.block import Block, Flags, ForwardBackward, InPlace
+from mpiad.execute.block import Block, Flags, ForwardBackward, InPlace, OnATape
 from mpiad.runtime import native
 from mpiad.transform.special import shaking
 from mpiad.typing import Array, TapeNumber
@@ -82,7 +82,7 @@ class Scalars(Block):
         }
         if not any(store.decisions for store in stores):
             moves = len(loads) + len(stores)
-            self.on_an_array_tape = 2 * moves + 2, choosing.gain_by_joining_moves(moves)
+            self.on_an_array_tape = OnATape(2 * moves + 2, choosing.gain_by_joining_moves(moves))
         if (code[:, 0] == OPERATIONS.index("single")).any():
             self.epsilon = float(np.finfo(np.float32).eps)
 

@@ -9,14 +9,14 @@ from mpiad import transform
 from mpiad.execute import choosing, pairs
 from mpiad.execute.arrays import instructions
 from mpiad.execute.arrays.writing import Operand, Writer
-from mpiad.execute.block import Block, Flags, ForwardBackward, Pairing, Tangent
+from mpiad.execute.block import Block, Flags, ForwardBackward, OnATape, Pairing, Tangent
 from mpiad.typing import Array, TapeNumber
 
 
 class Stack(Block):
     def __init__(self, given: Sequence[np.dtype], dtype: np.dtype) -> None:
         self._given, self._dtype = given, dtype
-        self.on_an_array_tape = len(given), choosing.gain_by_joining_moves(len(given))
+        self.on_an_array_tape = OnATape(len(given), choosing.gain_by_joining_moves(len(given)))
 
     def write(self, writer: Writer, inputs: list[Operand]) -> list[Operand]:
         return [instructions.stacked(writer, inputs, 0)]

@@ -506,7 +506,7 @@ class Evaluation:
             )
         if not captured.is_recorded:
             return cotangents
-        gradients: list[Array] = [np.array(cotangent) for cotangent in cotangents[:count]]
+        gradients: list[Array] = list(map(_as_own, cotangents[:count]))
         if not captured.is_replayed:
             values = audit.magnitude(first.outputs, bars)
             shares = group.gather((audit.sensitivity(captured.inputs, gradients), values))
@@ -628,3 +628,10 @@ class Evaluation:
             else:
                 finished.append(gradient if isinstance(leaf, np.ndarray) else gradient[()])
         return finished
+
+
+def _as_own(cotangent: Array) -> np.ndarray:
+    """An array that the user may keep and change. A writeable cotangent has no other holder."""
+    x = np.asarray(cotangent)
+    is_whole = x.base is None or (isinstance(x.base, np.ndarray) and x.base.nbytes == x.nbytes)
+    return x if x.flags.writeable and is_whole and x.ndim else np.array(x)

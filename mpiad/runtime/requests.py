@@ -7,11 +7,13 @@ code, or the other way.
 import ctypes
 import functools
 import struct
+from collections.abc import Sequence
 from typing import NoReturn, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mpiad.abi import ARRAY_CALLS
 from mpiad.compat.numpy import DATA_FIELD
 from mpiad.errors import Error
 from mpiad.mpi_table import KINDS, MODES
@@ -20,7 +22,7 @@ from mpiad.rules.agreement import checksums
 from mpiad.runtime import native
 from mpiad.typing import Shape
 
-PACKED = struct.Struct("10q")  # As `Packed` in native/exports.cc.
+PACKED = struct.Struct("10q")  # As `Packed` in native/packed.h.
 _MODES = {mode: number for number, mode in enumerate(MODES)}
 _SMALLEST_LOAN = 1 << 14  # Bytes. A shorter operand is copied in no time.
 
@@ -101,23 +103,23 @@ class NativeRequests(Requests):
         place = id(data) + DATA_FIELD
         packed = self._pack(tape, reverses, place, data.nbytes, dest, tag, _MODES[mode])
         request: int = self._library.mpiad_isend(packed)
-        return request if request >= 0 else _fail()
+        return request if request >= 0 else fail()
 
     def irecv(
         self, tape: int, count: int = 0, source: int = 0, tag: int = 0, reverses: int = 0
     ) -> int:
         packed = self._pack(tape, reverses, 0, count * self._dtype.itemsize, source, tag, 0)
         request: int = self._library.mpiad_irecv(packed)
-        return request if request >= 0 else _fail()
+        return request if request >= 0 else fail()
 
     def wait_send(self, tape: int, request: int) -> None:
         if self._library.mpiad_wait_send(self._pack(tape, request, 0, 0, 0, 0, 0)):
-            _fail()
+            fail()
 
     def wait_recv(self, tape: int, request: int, shape: Shape) -> np.ndarray:
         data = np.zeros(shape, self._dtype)
         packed = self._pack(tape, request, id(data) + DATA_FIELD, data.nbytes, 0, 0, 0)
-        return _fail() if self._library.mpiad_wait_recv(packed) else data
+        return fail() if self._library.mpiad_wait_recv(packed) else data
 
     def icollective(
         self, tape: int, rows: ArrayLike, collective: Collective, reverses: int = 0
@@ -129,16 +131,34 @@ class NativeRequests(Requests):
         packed = self._pack(tape, reverses, id(data) + DATA_FIELD, data.nbytes, 0, 0, 0)
         if data.nbytes < _SMALLEST_LOAN or not tape:
             request: int = self._library.mpiad_icollective(packed, described, None)
-            return request if request >= 0 else _fail()
+            return request if request >= 0 else fail()
         result = np.empty((sum(collective.receive), *data.shape[1:]), self._dtype)
         # The loan comes first, since MPI may have the memory even if the call fails.
         loans = _loans.setdefault(tape, {})
         loans[0] = data, result
         lent = ctypes.c_void_p(id(result) + DATA_FIELD)
         if (request := self._library.mpiad_icollective(packed, described, lent)) < 0:
-            _fail()
+            fail()
         loans[-request if reverses > 0 else request] = loans.pop(0)
         return request
+
+    def prepared(
+        self,
+        function: str,
+        sign: int,
+        count: int = 0,
+        envelope: Sequence[int] = (0, 0),
+        mode: str = "standard",
+        collective: Collective | None = None,
+    ) -> bytes:
+        """A call that an array tape makes by itself, as long as this object lives.
+
+        It is a `PreparedCall` of native/array_steps.cc. The function is given `count` elements, and
+        the request times `sign`.
+        """
+        packed = self._pack(0, 0, 0, count * self._dtype.itemsize, *envelope, _MODES[mode])
+        described = self._description(collective, ()) if collective else b""
+        return struct.pack("2q", ARRAY_CALLS.index(function), sign) + packed + described
 
     def _description(self, collective: Collective, row: Shape) -> bytes:
         width = row[0] if row else 1
@@ -155,11 +175,12 @@ class NativeRequests(Requests):
         data = loan[1].reshape(shape) if loan else np.empty(shape, self._dtype)
         packed = self._pack(tape, request, id(data) + DATA_FIELD, data.nbytes, 0, 0, 0)
         if self._library.mpiad_wait_collective(packed):
-            _fail()
+            fail()
         if loan:
             del loans[request]
         return data
 
 
-def _fail() -> NoReturn:
+def fail() -> NoReturn:
+    """Raise the error of a post or a wait that has failed."""
     raise Error(native.take_error())

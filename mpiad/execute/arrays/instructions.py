@@ -12,7 +12,7 @@ import numpy as np
 
 from mpiad.abi import ARRAY_AXES, SCALAR_OPERATIONS
 from mpiad.execute.arrays.writing import Operand, Writer
-from mpiad.execute.interpreter.code import Code, Instruction, Memory
+from mpiad.execute.interpreter.code import Code, Instruction, Memory, PostOrWait, Shape
 from mpiad.execute.interpreter.windows import Window
 
 _LARGEST = 2**31 - 1  # Elements in an array, since the table has 32 bits for a position.
@@ -22,7 +22,10 @@ def can_be_written(code: Code) -> bool:
     """Whether an array tape can do all that the code does."""
     for instruction in code.instructions:
         form, result = instruction.form, instruction.result
-        if not form or form.kind not in _RULES or result.dtype.char not in "d?":
+        if instruction.message:
+            if not instruction.message.prepared:
+                return False
+        elif not form or form.kind not in _RULES or result.dtype.char not in "d?":
             return False
         if result.ndim > ARRAY_AXES or result.size > _LARGEST:
             return False
@@ -32,18 +35,35 @@ def can_be_written(code: Code) -> bool:
     return constants_fit and all(x.size <= _LARGEST and x.ndim <= ARRAY_AXES for x in code.inputs)
 
 
+def requests_among(code: Code) -> set[int]:
+    """The numbers of the inputs that are requests. Other integers have to be constants."""
+    waits = [x for x in code.instructions if x.message and not x.message.is_post]
+    return {x.operands[0].slot - 1 for x in waits if x.operands[0].slot <= len(code.inputs)}
+
+
 def written(code: Code, writer: Writer, inputs: Sequence[Operand]) -> list[Operand]:
     """Write the code's rows, and return what stands for its outputs."""
     values: dict[int, Operand] = dict(enumerate(inputs, 1)) | code.constants
     for instruction in code.instructions:
         slot, shape, _ = instruction.result
-        assert instruction.form
-        if 0 in shape:
+        if message := instruction.message:
+            operands = [values[x.slot] for x in instruction.operands[:-1]]  # The last is the tape.
+            values[slot] = _message(writer, message, shape, operands)
+        elif 0 in shape:
             values[slot] = writer.zeros(shape)
         else:
+            assert instruction.form
             operands = [values[x.slot] for x in instruction.operands]
             values[slot] = _RULES[instruction.form.kind](writer, instruction, *operands)
     return [values[x.slot] for x in code.outputs]
+
+
+def _message(writer: Writer, message: PostOrWait, shape: Shape, operands: list[Any]) -> Window:
+    assert message.prepared
+    if not message.is_post:
+        return writer.awaited(operands[0], shape, message.prepared)
+    data = operands.pop(0) if message.sends else None
+    return writer.posted(data, message.prepared, *[tuple(x.tolist()) for x in operands])
 
 
 def _detail(instruction: Instruction) -> Any:

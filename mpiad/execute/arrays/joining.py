@@ -10,13 +10,13 @@ import numpy as np
 from mpiad.execute import choosing
 from mpiad.execute.arrays.tape import ArrayTape
 from mpiad.execute.arrays.writing import Operand, Writer
-from mpiad.execute.block import Link
-from mpiad.transform import Care
+from mpiad.execute.block import Link, OnATape
 from mpiad.typing import Array, Shape
 
 # In all of a chain's tapes. A row and its steps take about so many bytes for good.
 _MOST_ROWS, _BYTES_A_ROW = 250_000, 500
-_SHARE_OF_BUDGET = 0.5  # For what the tapes keep, in which there can be no checkpoint.
+_SHARE_OF_BUDGET = 0.25  # For those.
+_LONGEST = 0.5e9  # Nanoseconds for one tape, since progress is shown only between blocks.
 
 
 @dataclass
@@ -27,40 +27,45 @@ class Joining:
     """
 
     types: Sequence[tuple[Shape, np.dtype]]
-    is_active: Sequence[bool]
     fixed: Mapping[int, Array]
 
     def joined(self, links: Sequence[Link], outputs: Sequence[int], budget: float) -> list[Link]:
-        """The links, with a tape in the place of each run that gains by it and fits the budget."""
+        """The links, with a tape in the place of each run that gains by it."""
         last_use = {slot: number for number, link in enumerate(links) for slot in link.inputs}
         last_use |= dict.fromkeys(outputs, len(links))
-        kept: list[Link] = []
-        rows_left, bytes_left, end = _MOST_ROWS, _SHARE_OF_BUDGET * budget, 0
-        for is_suited, group in itertools.groupby(links, self._is_suited):
-            run = list(group)
-            end += len(run)
-            if is_suited:
+        joined: list[Link] = []
+        room, end = min(_MOST_ROWS, _SHARE_OF_BUDGET * budget / _BYTES_A_ROW), 0
+        forms = list(map(self._on_a_tape, links))
+        # So many rows are mostly those of a loop, which is better compiled.
+        if sum([form.rows for form in forms if form]) > room:
+            return list(links)
+        clock = itertools.accumulate([form.cost if form else 0 for form in forms])
+        periods = [time // _LONGEST if form else None for form, time in zip(forms, clock)]
+        for period, group in itertools.groupby(periods):
+            start, end = end, end + len(list(group))
+            run = list(links[start:end])
+            if period is not None:
                 made = [slot for link in run for slot in link.results]
                 given = [slot for slot in made if last_use.get(slot, 0) >= end]
                 passed = sum([math.prod(self.types[slot][0]) for slot in given])
-                rows, gain = map(sum, zip(*[link.block.on_an_array_tape or (0, 0) for link in run]))
-                may_fit = rows <= min(rows_left, bytes_left / _BYTES_A_ROW)
-                if may_fit and choosing.repays_joining(gain, passed):
-                    link = self._as_one(run, given)
-                    if (size := rows * _BYTES_A_ROW + self._bytes_kept(link)) <= bytes_left:
-                        run = [link]
-                        rows_left -= rows
-                        bytes_left -= size
-            kept += run
-        return kept
+                gain = sum([form.gain for form in forms[start:end] if form])
+                if choosing.repays_joining(gain, passed):
+                    run = [self._as_one(run, given)]
+            joined += run
+        return joined
 
-    def _is_suited(self, link: Link) -> bool:
-        types, fixed = self.types, self.fixed
-        return (
-            link.block.on_an_array_tape is not None
-            and all(types[slot][1].char in "d?" for slot in link.results)
-            and all(types[slot][1].char in "d?" or slot in fixed for slot in link.inputs)
+    def _on_a_tape(self, link: Link) -> OnATape | None:
+        """What the link would be on a tape, if it can be on one and gains by that."""
+        if (form := link.block.on_an_array_tape) is None or form.gain <= 0:
+            return None
+        types = self.types
+        takes = all(
+            types[slot][1].char in "d?" or slot in self.fixed or number in form.requests
+            for number, slot in enumerate(link.inputs)
         )
+        # An integer that it gives is a request.
+        chars = "d?i" if link.block.comms else "d?"
+        return form if takes and all(types[n][1].char in chars for n in link.results) else None
 
     def _as_one(self, run: list[Link], given: list[int]) -> Link:
         """One link for a run, which fills the slots `given`."""
@@ -74,10 +79,6 @@ class Joining:
         for block, operands, results in run:
             values.update(zip(results, block.write(writer, [values[slot] for slot in operands])))
         tape = writer.finish([values[slot] for slot in given])
-        block = ArrayTape(tape, inputs, [self.types[slot][1] for slot in given])
+        blocks = list(dict.fromkeys([link.block for link in run]))
+        block = ArrayTape(tape, inputs, [self.types[slot][1] for slot in given], blocks)
         return Link(block, tuple(taken), given)
-
-    def _bytes_kept(self, link: Link) -> int:
-        """The most that a tape's sweep can keep. Its plan is the usual one, and is used again."""
-        flags = (tuple([self.is_active[n] for n in slots]) for slots in (link.inputs, link.results))
-        return link.block.forward_backward(next(flags), next(flags), Care.WATCHFUL).residual_bytes

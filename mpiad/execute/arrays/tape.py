@@ -14,12 +14,13 @@ from mpiad.execute import cotangents
 from mpiad.execute.arrays.writing import WrittenTape
 from mpiad.execute.block import Block, Flags, ForwardBackward, InPlace
 from mpiad.execute.cotangents import Cotangent
-from mpiad.runtime import native
+from mpiad.runtime import native, requests
 from mpiad.transform import Care, Replication, Tail
 from mpiad.typing import Array, Shape, TapeNumber
 
 _DOUBLE = np.dtype(float)
 _SPARE = 8  # Doubles, with which the native library aligns its memory.
+_FORWARD, _BACKWARD, _AGAIN = range(3)  # The steps of a `Plan` in native/array_plan.cc.
 _UNUSED = np.empty(0)
 _ONLY_RECORDED = "the analyses read the blocks that were recorded"
 
@@ -28,21 +29,28 @@ class _Request(ctypes.Structure):
     """The `Request` of native/array_plan.cc."""
 
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("rows", "sizes", "table", "flags")),
+        *((name, ctypes.c_void_p) for name in ("rows", "sizes", "table", "calls", "flags")),
         *((name, ctypes.c_int64) for name in ("words", "buffers", "inputs", "outputs")),
-        *((name, ctypes.c_int64) for name in ("is_watchful", "kept", "scratch", "is_undone")),
+        *((name, ctypes.c_int64) for name in ("is_watchful", "kept", "scratch")),
     )
 
 
 class ArrayTape(Block):
-    """A written tape, with inputs of these shapes and results of these dtypes."""
+    """A written tape, with inputs of these shapes and results of these dtypes.
 
-    def __init__(self, tape: WrittenTape, inputs: list[Shape], dtypes: list[np.dtype]) -> None:
+    It stands for the `blocks`, which own what its messages refer to.
+    """
+
+    def __init__(
+        self, tape: WrittenTape, inputs: list[Shape], dtypes: list[np.dtype], blocks: list[Block]
+    ) -> None:
         self._inputs = len(inputs)
+        self._blocks = blocks
         self._plan = cache(lambda *flags: _Plan(tape, inputs, dtypes, *flags).sweeps())
+        self.comms = list(dict.fromkeys(comm for block in blocks for comm in block.comms))
 
     def useful(self, seeded: Flags) -> Flags:
-        return (any(seeded),) * self._inputs
+        return (any(seeded) or bool(self.comms),) * self._inputs
 
     def replication(
         self, inputs: tuple[Replication, ...], members: tuple[int, ...]
@@ -54,6 +62,11 @@ class ArrayTape(Block):
 
     def forward_backward(self, active: Flags, seeded: Flags, care: Care) -> ForwardBackward:
         return self._plan(active, seeded, care is Care.WATCHFUL)
+
+    def forward_only(self, inputs: int, results: int) -> ForwardBackward:
+        sweeps = super().forward_only(inputs, results)
+        # Its messages go on no tape.
+        return sweeps._replace(forward=lambda tape, given: sweeps.forward(0, given))
 
 
 @dataclass
@@ -81,7 +94,7 @@ class _Plan:
         self._active = active
         self._seeded = seeded
         flags = np.array([False, *active, *seeded])
-        addresses = (x.ctypes.data for x in (tape.rows, tape.sizes, tape.table, flags))
+        addresses = (x.ctypes.data for x in (tape.rows, tape.sizes, tape.table, tape.calls, flags))
         counts = len(tape.rows), len(tape.sizes), len(active), len(seeded)
         self._needs = _Request(*addresses, *counts, is_watchful)
         library = native.library()
@@ -97,22 +110,17 @@ class _Plan:
         size = _DOUBLE.itemsize * self._needs.kept
         return ForwardBackward(self._forward, self._backward, self._reads, size, None, in_place)
 
-    def _forward(self, _: TapeNumber, given: list[Array]) -> tuple[list[np.ndarray], _Kept]:
-        inputs = list(map(_dense, given))
+    def _forward(self, tape: TapeNumber, given: list[Array]) -> tuple[list[np.ndarray], _Kept]:
+        inputs, outputs = list(map(_dense, given)), list(map(np.empty, self._tape.outputs))
         memory = np.empty(self._needs.kept + _SPARE)
-        outputs = self._outputs(memory, inputs)
+        self._run(_FORWARD, tape, memory, [*inputs, *outputs])
         kept = _Kept(memory, [x if flag else _UNUSED for x, flag in zip(inputs, self._reads)])
         return [x.astype(dtype, copy=False) for x, dtype in zip(outputs, self._dtypes)], kept
 
-    def _outputs(self, memory: np.ndarray, inputs: list[np.ndarray]) -> list[np.ndarray]:
-        outputs = list(map(np.empty, self._tape.outputs))
-        self._run(False, memory, [*inputs, *outputs])
-        return outputs
-
-    def _backward(self, _: TapeNumber, kept: _Kept, given: list[Cotangent]) -> list[Cotangent]:
+    def _backward(self, tape: TapeNumber, kept: _Kept, given: list[Cotangent]) -> list[Cotangent]:
         if kept.is_spent:
-            self._outputs(kept.memory, kept.inputs)
-        kept.is_spent = bool(self._needs.is_undone)
+            self._run(_AGAIN, tape, kept.memory, [])
+        kept.is_spent = True
         remaining = iter(given)
         bars = [
             _dense(np.zeros(shape) if (bar := next(remaining)) is None else bar)
@@ -126,14 +134,17 @@ class _Plan:
         ]
         # The outputs and the constants' cotangent have their places, and are not touched.
         unused = [_UNUSED] * (len(bars) + 1)
-        self._run(True, kept.memory, [*kept.inputs, *unused, *totals, *bars])
+        self._run(_BACKWARD, tape, kept.memory, [*kept.inputs, *unused, *totals, *bars])
         return [*compress(totals, self._active)]
 
-    def _run(self, is_backward: bool, memory: np.ndarray, others: list[np.ndarray]) -> None:
+    def _run(
+        self, sweep: int, tape: TapeNumber, memory: np.ndarray, others: list[np.ndarray]
+    ) -> None:
         bases = [memory, np.empty(self._needs.scratch + _SPARE), self._tape.constants, *others]
         holders = (ctypes.c_void_p * len(bases))(*map(id, bases))
         run = native.library().mpiad_arrays_run
-        run(self._handle, is_backward, holders, len(bases), DATA_FIELD)
+        if not run(self._handle, sweep, int(tape), holders, len(bases), DATA_FIELD):
+            requests.fail()
 
 
 def _dense(x: Array) -> np.ndarray:

@@ -11,7 +11,7 @@ looks back, then copies nothing and needs no analysis.
 import array
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +26,8 @@ from mpiad.typing import Shape
 # What stands for a block's input or result. An array is a constant of the tape.
 Operand = Window | np.ndarray
 
+_Prepared = Callable[..., tuple[bytes, bytes]]  # As in a `PostOrWait`.
+
 _NUMBERS = {name: number for number, name in enumerate(ARRAY_OPERATIONS)}
 _DOUBLE = np.dtype(float)
 _STRIDED = -1  # In place of the start of a view's positions in the table.
@@ -35,6 +37,7 @@ class WrittenTape(NamedTuple):
     rows: np.ndarray
     sizes: np.ndarray  # Of the buffers.
     table: np.ndarray  # Positions, and the code of flat tapes.
+    calls: np.ndarray  # Those of posts and waits.
     constants: np.ndarray
     outputs: Sequence[Shape]
 
@@ -50,6 +53,8 @@ class Writer:
         self._overwritten: dict[int, array.array[int]] = {}  # By version, the part before that.
         self._copies: dict[Window, Window] = {}
         self._table = array.array("i")
+        self._calls = array.array("q")
+        self._prepared: dict[Hashable, list[int]] = {}  # Where a message's two calls start.
         self._constants = array.array("d", [0])
         self._known: dict[int, tuple[ArrayLike, Window]] = {}  # Constants, by their identity.
         self._zero = self.new(())
@@ -63,7 +68,8 @@ class Writer:
         rows = np.frombuffer(b"".join(self._parts), np.int64)
         table, constants = np.array(self._table, np.int32), np.array(self._constants)
         shapes = [output.shape for output in self._outputs]
-        return WrittenTape(rows, np.array(self._sizes, np.int64), table, constants, shapes)
+        sizes, calls = np.array(self._sizes, np.int64), np.array(self._calls, np.int64)
+        return WrittenTape(rows, sizes, table, calls, constants, shapes)
 
     def new(self, shape: Shape) -> Window:
         """A buffer whose elements have no values yet."""
@@ -156,6 +162,39 @@ class Writer:
         """Fill in a new buffer, in which the given slots have their values."""
         view = self._buffers[slots.array.slot], 0, self._in_table(code), 1
         self._parts[-1].extend((_NUMBERS["flat_tape"], 1, 1, len(code), *view))
+
+    def posted(self, data: Operand | None, prepared: _Prepared, *envelope: Shape) -> Window:
+        """Post a message that sends this data, or none, and return its request."""
+        request = self.new(())
+        copy = (
+            self._zero if data is None or 0 in data.shape else self.apply("given", data.shape, data)
+        )
+        self._add_message("post", request, copy, prepared, envelope)
+        return request
+
+    def awaited(self, request: Operand, shape: Shape, prepared: _Prepared) -> Window:
+        """Wait for a request, and return what it brings."""
+        data = self.new(shape)
+        self._add_message("wait", data, self.window(request), prepared, ())
+        return data
+
+    def _add_message(
+        self,
+        row: str,
+        result: Window,
+        operand: Window,
+        prepared: _Prepared,
+        envelope: Sequence[Shape],
+    ) -> None:
+        if (starts := self._prepared.get(key := (prepared, *envelope))) is None:
+            starts = self._prepared[key] = []
+            for call in prepared(*envelope):
+                starts.append(len(self._calls))
+                self._calls.frombytes(call)
+        words = [_NUMBERS[row], 0, 2]
+        for view, start in zip((result, operand), starts):
+            words += self._buffers[view.array.slot], view.offset, start
+        self._parts[-1].extend(words)
 
     def _add(self, operation: str, shape: Shape, *views: Window) -> None:
         self._parts[-1].extend(self._row(operation, shape, views))

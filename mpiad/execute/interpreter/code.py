@@ -84,6 +84,9 @@ class PostOrWait(NamedTuple):
     reads: Sequence[int]
     sends: bool = False  # Whether the first operand is data that leaves.
     shared_at: str = ""  # The line of a collective that gives all its ranks one result.
+    # If an array tape can make it: from the envelope, if it has one, to the call and its adjoint.
+    prepared: Callable[..., tuple[bytes, bytes]] | None = None
+    is_post: bool = False
 
 
 class Form(NamedTuple):

@@ -24,8 +24,10 @@ from mpiad.execute.interpreter.code import (
 )
 from mpiad.rules import Collective, Context
 from mpiad.runtime import backend
-from mpiad.runtime.requests import Requests
+from mpiad.runtime.requests import NativeRequests, Requests
 from mpiad.transform import Care
+
+_Prepare = Callable[..., bytes]
 
 _HANDLE = np.dtype(np.int32)
 _NOTHING = np.int32(0)
@@ -36,6 +38,22 @@ def _requests(context: Context, dtype: np.dtype) -> Requests:
     if dtype.kind not in "fc":
         raise NoRule
     return backend.current.requests(context, dtype)
+
+
+def _on_tapes(
+    message: PostOrWait,
+    requests: Requests,
+    dtype: np.dtype,
+    calls: Callable[..., tuple[bytes, bytes]],
+    is_post: bool = False,
+) -> PostOrWait:
+    """The message with its form for an array tape, if it has one.
+
+    `calls` gets `NativeRequests.prepared`, and the envelope if there is one.
+    """
+    if not isinstance(requests, NativeRequests) or dtype.char != "d":
+        return message
+    return message._replace(prepared=functools.partial(calls, requests.prepared), is_post=is_post)
 
 
 def _without_data(
@@ -73,6 +91,11 @@ def isend(
 
     adjoint = functools.partial(isend_adjoint, requests, x.shape, x.dtype)
     message = PostOrWait(context.comm, lambda care: adjoint, (RESULT, TAPE), True)
+
+    def calls(call: _Prepare, envelope: Sequence[int]) -> tuple[bytes, bytes]:
+        return call("isend", 0, x.size, envelope, mode), call("wait_recv", -1, x.size)
+
+    message = _on_tapes(message, requests, x.dtype, calls, is_post=True)
     return _without_data(code, post, (x, envelope), message, replays)
 
 
@@ -85,6 +108,10 @@ def wait_send(code: Code, request: Variable, dtype: np.dtype, context: Context) 
         requests.wait_send(tape, int(request))
         return _NOTHING
 
+    def calls(call: _Prepare) -> tuple[bytes, bytes]:
+        return call("wait_send", 1), call("irecv", 1)
+
+    message = _on_tapes(message, requests, dtype, calls)
     _without_data(code, wait, (request,), message)
 
 
@@ -104,6 +131,11 @@ def irecv(
 
     adjoint = functools.partial(irecv_adjoint, requests)
     message = PostOrWait(context.comm, lambda care: adjoint, (RESULT, TAPE))
+
+    def calls(call: _Prepare, envelope: Sequence[int]) -> tuple[bytes, bytes]:
+        return call("irecv", 0, math.prod(shape), envelope), call("wait_send", -1)
+
+    message = _on_tapes(message, requests, dtype, calls, is_post=True)
     return _without_data(code, post, (envelope,), message, replays)
 
 
@@ -117,6 +149,11 @@ def wait_recv(
 
     adjoint = functools.partial(wait_recv_adjoint, requests, shape, dtype)
     message = PostOrWait(context.comm, lambda care: adjoint, (request.slot, TAPE))
+
+    def calls(call: _Prepare) -> tuple[bytes, bytes]:
+        return call("wait_recv", 1, math.prod(shape)), call("isend", 1, math.prod(shape))
+
+    message = _on_tapes(message, requests, dtype, calls)
     return code.emit(wait, (request, code.tape), shape, dtype, message=message)
 
 
@@ -189,6 +226,13 @@ def icollective(
         return of_a_sum if collective.dual else functools.partial(of_an_extreme, care)
 
     message = PostOrWait(comm, adjoint, (RESULT, TAPE), True, _shared_at(collective, context))
+
+    def calls(call: _Prepare) -> tuple[bytes, bytes]:
+        forward = call("icollective", 0, x.size, collective=collective)
+        return forward, call("wait_collective", -1, sum(collective.send))
+
+    if collective.dual and x.size == sum(collective.send):
+        message = _on_tapes(message, requests, dtype, calls, is_post=True)
     return _without_data(code, post, (x,), message, replays)
 
 
@@ -223,6 +267,12 @@ def wait_collective(
 
     reads = (request.slot, TAPE) if dual else (request.slot, TAPE, x.slot)
     message = PostOrWait(comm, lambda care: adjoint, reads, False, _shared_at(collective, context))
+
+    def calls(call: _Prepare) -> tuple[bytes, bytes]:
+        return call("wait_collective", 1, count), call("icollective", 1, count, collective=dual)
+
+    if dual:
+        message = _on_tapes(message, requests, dtype, calls)
     form = SUMS if dual and collective.row.combines else None
     return code.emit(wait, (request, x, code.tape), (count,), dtype, message=message, form=form)
 

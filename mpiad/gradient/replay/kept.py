@@ -42,7 +42,7 @@ class Trace:
     captured: Captured  # Its inputs begin with the constants.
     replays: int = 0
     strays: int = 0  # How many calls in a row have tried it, and taken another path.
-    is_flattened: bool = False
+    is_joined: bool = False
 
     @staticmethod
     def of(
@@ -104,11 +104,11 @@ class Trace:
         return ""
 
     def improve(self, budget: float) -> None:
-        """Flatten the small blocks, and make all of them one jaxpr once that repays compiling."""
+        """Join blocks into array tapes, and make all of them one jaxpr once that repays it."""
         captured, given = self.captured, self.captured.given
-        if not self.is_flattened:
-            captured.program.flatten(dict(enumerate(captured.inputs[given:], given)), budget)
-            self.is_flattened = True
+        if not self.is_joined:
+            captured.program.join(dict(enumerate(captured.inputs[given:], given)), budget)
+            self.is_joined = True
         if captured.as_one_jaxpr and (recording := captured.as_one_jaxpr(self.replays + 1)):
             self.captured = captured.with_program(recording)
             self.captured.inputs = _on_the_device(self.captured)
