@@ -37,7 +37,7 @@ _FORESIGHT = 8
 # An array tape: for a row, an element in the cache and one beyond it, a term of a product, a post
 # or a wait, and a call of the C library. A row of more than `_CACHED` elements leaves the cache.
 _ROW = 100
-_TAPE_ELEMENT, _UNCACHED_ELEMENT, _CACHED = 0.55, 1.2, 30_000
+_TAPE_ELEMENT, _UNCACHED_ELEMENT, _CACHED = 0.55, 1.2, 50_000
 _TAPE_TERM = 0.6
 _TAPE_MESSAGE = 800
 _TAPE_FUNCTION = 25
