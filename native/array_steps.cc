@@ -282,11 +282,20 @@ class Step {
     const Line target = FirstLine(0), source = FirstLine(1);
     const Index to = *end_++, from = *end_++;
     const std::int32_t* table = surroundings_.table;
-    for (Index n = 0; n < lengths_[0]; ++n) {
-      double& element = to < 0 ? target[n] : target.first[table[to + n]];
-      const double x = from < 0 ? source[n] : source.first[table[from + n]];
-      element = head_.adds ? element + x : x;
-    }
+    const auto each = [count = lengths_[0], adds = head_.adds](auto element, auto x) {
+      if (adds) {
+        for (Index n = 0; n < count; ++n) element(n) += x(n);
+      } else {
+        for (Index n = 0; n < count; ++n) element(n) = x(n);
+      }
+    };
+    const auto at = [table](Line line, Index start) {
+      return [=](Index n) -> double& { return line.first[table[start + n]]; };
+    };
+    const auto along = [](Line line) { return [=](Index n) -> double& { return line[n]; }; };
+    if (to >= 0 && from >= 0) return each(at(target, to), at(source, from));
+    if (to >= 0) return each(at(target, to), along(source));
+    from >= 0 ? each(along(target), at(source, from)) : each(along(target), along(source));
   }
 
   void Flat() {

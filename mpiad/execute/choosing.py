@@ -34,11 +34,13 @@ _COMPILATION = 300e6
 _COMPILED_INSTRUCTION = 12e6
 # Shapes that have come back from an earlier sweep will probably do so many more times.
 _FORESIGHT = 8
-# An array tape: for a row, an element in the cache and one beyond it, a term of a product, a post
-# or a wait, and a call of the C library. A row of more than `_CACHED` elements leaves the cache.
+# An array tape: for a row, an element in the cache and one beyond it, a term of a product, an
+# element that is found by its position, a post or a wait, and a call of the C library.
+# A row of more than `_CACHED` elements leaves the cache.
 _ROW = 100
 _TAPE_ELEMENT, _UNCACHED_ELEMENT, _CACHED = 0.55, 1.2, 50_000
 _TAPE_TERM = 0.6
+_TAPE_POSITION = 1.2
 _TAPE_MESSAGE = 800
 _TAPE_FUNCTION = 25
 _WORTH_JOINING = 200_000
@@ -117,6 +119,8 @@ def gain_by_joining(code: Code) -> tuple[float, float]:
         elif _FUNCTIONS.fullmatch(kind):
             alone += work * _FUNCTION
             tape += _ROW + work * _TAPE_FUNCTION
+        elif kind in ("add_at", "gather", "put", "scatter"):
+            tape += _ROW + work * _TAPE_POSITION
         elif kind not in _FREE_ON_A_TAPE:
             tape += _ROW + work * (_TAPE_ELEMENT if work <= _CACHED else _UNCACHED_ELEMENT)
         plain += alone

@@ -208,6 +208,13 @@ class Probe:
     clearing_step: float | None = None
     _forward: Callable[..., list[Array]] | None = field(default=None, init=False)
 
+    def join(self, given: int, budget: float) -> None:
+        """Join the chain's blocks into array tapes. Its constants follow so many inputs."""
+        changing = {*self.lost, *self.samples}
+        constants = {given + n: x for n, x in enumerate(self.constants) if n not in changing}
+        self.chain.join(constants, budget)
+        self._forward = None
+
     def compiled(self) -> Callable[..., tuple[np.ndarray, list[Array]]]:
         """Return the function `(tape, leaves, drift) -> operands, outputs`.
 

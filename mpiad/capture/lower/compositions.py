@@ -350,6 +350,10 @@ def _outer(code: Code, a: Variable, b: Variable) -> Variable:
     return products.matmul(code, column, moves.reshape(code, b, (1, b.size)))
 
 
+def outer_of(ufunc: np.ufunc, code: Code, a: Variable, b: Variable) -> Variable:
+    return apply(code, ufunc, moves.reshape(code, a, a.shape + (1,) * b.ndim), b)
+
+
 def _trace(code: Code, a: Variable) -> Variable:
     if a.ndim != 2:
         raise NoRule

@@ -166,13 +166,19 @@ def _apply(
         return code.emit(
             lambda x: result.type(test(x)), operands, (), result, work=operands[0].size
         )
-    if (composition := _FUNCTIONS.get(function)) is None:
+    if (composition := _composition(function)) is None:
         raise NoRule
     try:
         fill = functools.partial(_filled, code, operands, dtype)
         return composition(code, *fill(args), **dict(fill(kwargs)))
     except TypeError:  # It lacks one of these parameters.
         raise NoRule from None
+
+
+def _composition(function: Callable[..., Array]) -> Callable[..., Any] | None:
+    if isinstance(function, functools.partial) and function.func is ufunc_methods._outer:
+        return functools.partial(compositions.outer_of, *function.args)
+    return _FUNCTIONS.get(function)
 
 
 def _into(

@@ -16,7 +16,9 @@ from mpiad.typing import Array, Shape
 # In all of a chain's tapes. A row and its steps take about so many bytes for good.
 _MOST_ROWS, _BYTES_A_ROW = 250_000, 500
 _SHARE_OF_BUDGET = 0.25  # For those.
-_LONGEST = 0.5e9  # Nanoseconds for one tape, since progress is shown only between blocks.
+# A long run becomes several tapes, each of so many nanoseconds, or so many for each element that
+# they may have to pass on. Their memory then comes in pieces, and progress is shown between them.
+_LONGEST, _FOR_EACH_PASSED = 20e6, 200
 
 
 @dataclass
@@ -39,8 +41,11 @@ class Joining:
         # So many rows are mostly those of a loop, which is better compiled.
         if sum([form.rows for form in forms if form]) > room:
             return list(links)
+        results = (slot for link in links for slot in link.results)
+        largest = max([math.prod(self.types[slot][0]) for slot in results], default=0)
+        longest = max(_LONGEST, _FOR_EACH_PASSED * largest)
         clock = itertools.accumulate([form.cost if form else 0 for form in forms])
-        periods = [time // _LONGEST if form else None for form, time in zip(forms, clock)]
+        periods = [time // longest if form else None for form, time in zip(forms, clock)]
         for period, group in itertools.groupby(periods):
             start, end = end, end + len(list(group))
             run = list(links[start:end])

@@ -6,6 +6,9 @@ A block's values never change, but the tape writes in place. So each write makes
 its buffer, and a window belongs to one version. If a window is read after its version has been
 overwritten, a copy of it is inserted just before that write. The common case, in which nothing
 looks back, then copies nothing and needs no analysis.
+
+An operation on only inputs and constants is *invariant*, and so is one on its results. It is
+written once, however many passes of a loop repeat it.
 """
 
 import array
@@ -56,11 +59,14 @@ class Writer:
         self._calls = array.array("q")
         self._prepared: dict[Hashable, list[int]] = {}  # Where a message's two calls start.
         self._constants = array.array("d", [0])
-        self._known: dict[int, tuple[ArrayLike, Window]] = {}  # Constants, by their identity.
+        # Constants, by their identity or a number's bytes. The array is held to keep its identity.
+        self._known: dict[int | bytes, tuple[ArrayLike, Window]] = {}
+        self._tabled: dict[Hashable, tuple[np.ndarray, int]] = {}  # Likewise, positions.
+        self._results: dict[Hashable, Window] = {}  # Those of invariant operations.
         self._zero = self.new(())
         self.inputs = list(map(self.new, inputs))
         self._outputs = list(map(self.new, outputs))
-        self._callers = len(self._sizes)
+        self._invariant = set(range(len(self._sizes)))  # Versions. They are never overwritten.
 
     def finish(self, results: Sequence[Operand]) -> WrittenTape:
         for output, result in zip(self._outputs, results):
@@ -84,18 +90,19 @@ class Writer:
         """The window itself, or that of a constant."""
         if isinstance(x, Window):
             return x
-        if id(x) not in self._known:
-            numbers = np.asarray(x, float)
+        numbers = np.asarray(x)
+        key = id(x) if numbers.ndim else numbers.astype(float).tobytes()
+        if key not in self._known:
             dense = Window.whole(Variable(self._zero.array.slot, numbers.shape, _DOUBLE))
-            self._known[id(x)] = x, dense._replace(offset=len(self._constants))
-            self._constants.frombytes(numbers.tobytes())
-        return self._known[id(x)][1]
+            self._known[key] = x, dense._replace(offset=len(self._constants))
+            self._constants.frombytes(numbers.astype(float).tobytes())
+        return self._known[key][1]
 
     def reshaped(self, x: Operand, shape: Shape) -> Window:
         x = self.window(x)
         if x.shape == shape:
             return x
-        return x.reshaped(shape) or self.reshaped(self.apply("given", x.shape, x), shape)
+        return x.reshaped(shape) or self.reshaped(self._copied(x), shape)
 
     def boxed(self, x: Operand, box: StridedBox, starts: Sequence[int]) -> Window:
         """A box of `x`, with the box's own shape."""
@@ -103,9 +110,22 @@ class Writer:
 
     def apply(self, operation: str, shape: Shape, *operands: Window | ArrayLike) -> Window:
         """An elementwise operation, whose operands broadcast to this shape."""
-        result = self.new(shape)
-        self._add(operation, shape, result, *[self._current(self.window(x)) for x in operands])
+        windows = list(map(self.window, operands))
+        if not self._invariant.issuperset([x.array.slot for x in windows]):
+            return self._computed(operation, shape, *windows)
+        if (result := self._results.get(key := (operation, shape, *windows))) is None:
+            result = self._results[key] = self._computed(operation, shape, *windows)
+            self._invariant.add(result.array.slot)
         return result
+
+    def _computed(self, operation: str, shape: Shape, *operands: Window) -> Window:
+        """An elementwise operation, with a buffer of its own."""
+        result = self.new(shape)
+        self._add(operation, shape, result, *map(self._current, operands))
+        return result
+
+    def _copied(self, x: Window) -> Window:
+        return self._computed("given", x.shape, x)
 
     def fill(self, part: Window, source: Operand) -> None:
         """Give a part of a new buffer its first values."""
@@ -166,9 +186,7 @@ class Writer:
     def posted(self, data: Operand | None, prepared: _Prepared, *envelope: Shape) -> Window:
         """Post a message that sends this data, or none, and return its request."""
         request = self.new(())
-        copy = (
-            self._zero if data is None or 0 in data.shape else self.apply("given", data.shape, data)
-        )
+        copy = self._zero if data is None or 0 in data.shape else self._copied(self.window(data))
         self._add_message("post", request, copy, prepared, envelope)
         return request
 
@@ -225,8 +243,14 @@ class Writer:
             if chosen is None:
                 words += _STRIDED, view.strides[0]
             else:
-                words += self._in_table(_offsets(view, np.ravel(chosen))), 0
+                words += self._positions(view, np.asarray(chosen)), 0
         self._parts[-1].extend(words)
+
+    def _positions(self, x: Window, chosen: np.ndarray) -> int:
+        """Where the table has the offsets of these positions in `x`."""
+        if (key := (id(chosen), x.shape, x.strides)) not in self._tabled:
+            self._tabled[key] = chosen, self._in_table(_offsets(x, chosen.ravel()))
+        return self._tabled[key][1]
 
     def _in_table(self, integers: np.ndarray) -> int:
         self._table.frombytes(integers.astype(np.int32).tobytes())
@@ -234,28 +258,28 @@ class Writer:
 
     def _current(self, x: Window) -> Window:
         """A window that has the values of `x` now."""
+        given = x
         while (before := self._overwritten.get(x.array.slot)) is not None:
             if x not in self._copies:
                 distinct = tuple([n if stride else 1 for n, stride in zip(x.shape, x.strides)])
                 copy = self.new(distinct)
                 before.extend(self._row("given", distinct, (copy, x)))
                 self._copies[x] = copy._replace(shape=x.shape)
-            x = self._copies[x]
+            x = self._copies[given] = self._copies[x]
         return x
 
     def _writable(self, x: Window) -> Window:
         """A window with the values of `x`, which is all of a buffer that may be overwritten."""
         x = self._current(x)
-        buffer = self._buffers[x.array.slot]
         distinct = math.prod([n for n, stride in zip(x.shape, x.strides) if stride])
-        is_whole = distinct == math.prod(x.shape) == self._sizes[buffer]
-        return x if is_whole and buffer >= self._callers else self.apply("given", x.shape, x)
+        is_whole = distinct == math.prod(x.shape) == self._sizes[self._buffers[x.array.slot]]
+        return x if is_whole and x.array.slot not in self._invariant else self._copied(x)
 
     def _source(self, update: Window, target: Window) -> Window:
         """A window with the update's values, in another buffer than the one that it goes to."""
         update = self._current(update)
         is_apart = update.array.slot != target.array.slot
-        return update if is_apart else self.apply("given", update.shape, update)
+        return update if is_apart else self._copied(update)
 
     def _next_version(self, x: Window) -> Window:
         """Begin a write to the buffer of `x`, and return that window as it is afterwards."""

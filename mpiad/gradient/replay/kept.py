@@ -108,6 +108,8 @@ class Trace:
         captured, given = self.captured, self.captured.given
         if not self.is_joined:
             captured.program.join(dict(enumerate(captured.inputs[given:], given)), budget)
+            if captured.probe and (captured.probe.has_loops or captured.probe.has_ties):
+                captured.probe.join(given, budget)
             self.is_joined = True
         if captured.as_one_jaxpr and (recording := captured.as_one_jaxpr(self.replays + 1)):
             self.captured = captured.with_program(recording)
