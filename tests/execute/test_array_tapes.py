@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from mpi4py import MPI
 from support import assert_gradient, comm, left, random, right, score, weighted
 from test_tiers import by_columns, by_entries, eliminating, of_many_kinds, scrambling
 
@@ -119,6 +120,7 @@ def with_masks_and_indices(x):
         np.add.at(a[0], at, a[i, at] * a[at, i] / 99)
         is_between = (a[i] > 0.8) & ~(a[i] >= 1.2) | (a[0] < 0.6)
         a[i] = np.where(is_between, 1 / a[i - 1], np.roll(a[:2], (1, i), (0, 1))[0])
+        a[:i, :2] += np.subtract.outer(a[i, :i], a[-1, :2]) ** 2 / 99
         a[-1] += np.bincount(at % len(x), np.sqrt(a[at, 0]), len(x)) / 99
     return weighted(a)
 
@@ -192,15 +194,64 @@ def test_an_infinity_that_only_the_auxiliary_data_has_leaves_the_replay_alone(ta
     assert mpiad.stats(gradient).recorded == 1
 
 
-@pytest.mark.ranks(3)
-def test_between_messages_and_beside_a_rank_with_too_little_memory(tapes):
-    def fn(a):
-        for _ in range(2):
-            a = comm.sendrecv(a * by_entries(a) / 1e4, right, source=left)
-        return score(a)
+def with_halos(a):
+    u, total, row = a.copy(), 0.0, np.empty(a.shape[1])
+    for step in range(30):
+        receives = [comm.Irecv(u[0], left, MPI.ANY_TAG), comm.Irecv(row[:0], right, 99)]
+        sends = [comm.Issend(u[-2], right, step), comm.Isend(u[1, :0], left, 99)]
+        u[2:-2] = np.sin(u[1:-3] + a[2:-2] ** 2)
+        MPI.Request.Waitall(sends + receives)
+        u[1] += u[0] / comm.allreduce(np.sum(u * u))
+        total = total + comm.sendrecv(u[2, step % 3], left, source=right)
+    return score(u) + comm.allreduce(total)
 
-    assert_replays(fn, (9, 9), memory=1e9 if comm.rank else 1e4)
-    assert bool(tapes) == bool(comm.rank)
+
+def eliminating_by_ranks(a):
+    a, row, n = a / 9 + np.eye(a.shape[1])[comm.rank :: comm.size], np.empty(a.shape[1]), a.shape[1]
+    for k in range(n - 1):
+        owner, place = k % comm.size, k // comm.size
+        row[:] = a[place] if comm.rank == owner else 0
+        comm.Bcast(row, owner)
+        rest = a[place + (comm.rank <= owner) :]
+        rest[:, k:] -= np.outer(rest[:, k] / row[k], row[k:])
+        column = np.empty(n)
+        comm.Allgather(a[:, k].copy(), column)
+        a[-1] += column[::-1] / 99
+    return score(a)
+
+
+@pytest.mark.sanitized
+@pytest.mark.on_each_mpi
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize(("fn", "shape"), [(with_halos, (7, 5)), (eliminating_by_ranks, (8, 24))])
+@pytest.mark.parametrize("is_short_of_memory", [False, True])
+def test_messages_beside_a_rank_that_has_no_tape(fn, shape, is_short_of_memory, tapes):
+    is_short = is_short_of_memory and comm.rank == 0
+    assert_replays(fn, shape, memory=1e5 if is_short else 1e9)
+    assert bool(tapes) != is_short
+    assert is_short or max(tapes) > 20
+
+
+def test_a_chain_that_needs_checkpoints_gives_up_its_tapes(tapes):
+    def fn(u):
+        for _ in range(100):
+            u = np.sqrt(0.01 + u * (u + u[::-1] / 99))
+        return weighted(u)
+
+    assert_replays(fn, (4000,), memory=2e6)
+    assert tapes
+
+
+def test_work_that_no_pass_changes_may_be_overwritten(tapes):
+    def fn(u, k):
+        for _ in range(200):
+            weights = k * k / 9
+            weights[0] = u[1] / 2
+            u = u / 2 + u[::-1] * (k**2 / 9) + weights
+        return weighted(u)
+
+    assert_replays(fn, (50,), (50,))
+    assert tapes
 
 
 def test_a_replayed_triangle_takes_as_few_calls_at_any_size(monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 from support import assert_gradient, comm, left, random, right, weighted
 
 import mpiad
-from mpiad.execute import OPERATIONS
+from mpiad.abi import SCALAR_OPERATIONS as OPERATIONS
 from mpiad.runtime import progress
 
 

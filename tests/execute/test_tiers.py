@@ -68,6 +68,7 @@ def test_a_loop_on_small_arrays_is_compiled_once_its_shapes_have_come_back(compi
     def fn(u):
         for _ in range(1500):
             u = u + 1e-4 * np.sin(u) * (1 - u * u) - 1e-4 * comm.allreduce(u)
+            u = u + 1e-5 * np.cumsum(u)  # No array tape can do this.
         return np.sum(u * u)
 
     counts = []
