@@ -77,6 +77,23 @@ def test_particles_are_unwound_from_the_second_call_and_send_nothing_twice():
     assert "2 with the run as the forward sweep" in str(statistics)
 
 
+def test_particles_that_go_by_a_collective_are_unwound_from_the_second_call():
+    def fn(v):
+        x = np.linspace(0.001, 0.999, len(v)) * comm.size
+        for _ in range(20):
+            x = (x + 0.3 * v) % comm.size
+            owners = x.astype(int)
+            leaving = np.bincount(owners, minlength=comm.size)
+            arriving = np.array(comm.alltoall(leaving.tolist()))
+            moved = np.empty((arriving.sum(), 2))
+            rows = np.c_[x, v][np.argsort(owners)]
+            comm.Alltoallv([rows, 2 * leaving], [moved, 2 * arriving])
+            x, v = moved[:, 0], moved[:, 1] + 0.01 * np.sin(2 * np.pi * moved[:, 0])
+        return comm.allreduce(np.sum(v**2))
+
+    assert_unwound(fn, 1500, calls=2)
+
+
 def halos(u):
     u = u.copy()
     for step in range(6):

@@ -48,6 +48,7 @@ _BYTES_A_SECOND = 250e6  # So much may be compared for each second that a record
 _QUICK_SECONDS = 0.05
 _MANY_GUARDED = 1000  # So many entries of masks and indices are unlikely to stay as they are.
 _SURE_TO_CHANGE = 20_000  # Likewise, and not worth a try if the shapes follow them.
+_MANY_SHAPES = 16  # Among the constants, which include those masks and indices.
 _NEW_SHAPES = "Masks or indices give the arrays new shapes on nearly every step"
 _UNWOUND = ("grad", "vjp")
 _UNGUARDABLE = (
@@ -374,7 +375,7 @@ class _ServedCall:
             obstacle = obstacle or Obstacle(
                 "The objects that the function can reach take too long to compare"
             )
-        if captured.guarded >= _SURE_TO_CHANGE and captured.program.has_new_shapes:
+        if captured.guarded >= _SURE_TO_CHANGE and _has_new_shapes(captured):
             obstacle = obstacle or Obstacle(_NEW_SHAPES, will_pass=True)
         reports = self.group.gather((obstacle, testimony.is_racy))
         testimony.is_racy = any(is_racy for _, is_racy in reports)
@@ -402,6 +403,13 @@ class _ServedCall:
                 obstacle.site,
             )
             print("mpiad:", text, file=sys.stderr, flush=True)
+
+
+def _has_new_shapes(captured: Captured) -> bool:
+    """Whether lengths change from step to step, even in blocks that no template can serve."""
+    shapes = {x.shape for x in captured.inputs[captured.given :]}
+    program = captured.program
+    return program.has_new_shapes or (program.is_varied and len(shapes) >= _MANY_SHAPES)
 
 
 def _key(fn: UserFunction) -> object:
