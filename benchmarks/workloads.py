@@ -203,6 +203,42 @@ def particles(steps=120):
     )
 
 
+def plasma(steps=100):
+    """Particles in cells. They deposit their charge, are pushed by its field, and go to the rank
+    that owns their new place. A line is printed now and then.
+    """
+    count, cells = 20_000, 128
+
+    def migrated(owners, *arrays):
+        order = np.argsort(owners, kind="stable")
+        leaving = np.bincount(owners, minlength=comm.size)
+        arriving = np.empty_like(leaving)
+        comm.Alltoall(leaving, arriving)
+        for array in arrays:
+            moved = np.empty(arriving.sum())
+            comm.Alltoallv([array[order], leaving], [moved, arriving])
+            yield moved
+
+    def energy(start, charge):
+        places, speeds = (comm.rank + uniform(0.0, 1.0, count)) / comm.size, start.copy()
+        for step in range(steps):
+            scaled = places * cells
+            left = np.floor(scaled).astype(int)
+            right, share = (left + 1) % cells, scaled - left
+            density = np.bincount(left, 1 - share, cells) + np.bincount(right, share, cells)
+            comm.Allreduce(MPI.IN_PLACE, density)
+            field = charge * np.cumsum(density / density.mean() - 1) / cells
+            field -= field.mean()
+            speeds += 0.01 * (field[left] * (1 - share) + field[right] * share)
+            places = (places + 0.01 * speeds) % 1.0
+            places, speeds = migrated((places * comm.size).astype(int), places, speeds)
+            if step % 20 == 0:
+                print(f"{step}: {len(places)} particles, energy {np.sum(speeds**2) / 2:.4f}")
+        return comm.allreduce(np.sum(speeds**2))
+
+    return energy, (uniform(-1.0, 1.0, count), np.array(0.5))
+
+
 def training(steps=160):
     """A classifier trained with momentum on each rank's share of the data, and its loss on a
     held-out batch.
@@ -329,4 +365,4 @@ PROGRAMS = [
     spectral,
     unstructured,
 ]
-PROGRAMS += [particles, training, python_loops, printing, solver_object]
+PROGRAMS += [particles, plasma, training, python_loops, printing, solver_object]
