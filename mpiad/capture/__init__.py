@@ -4,7 +4,7 @@ The program runs once on real values with its source instrumented, so its contro
 errors and wildcards are the original's. What it does to tracked data goes on a tape, which is then
 linked across ranks, pruned, and cut into blocks or rolled into one jaxpr.
 
-- `recording` drives those steps, and `session` is the state of one run.
+- `recording` drives those steps, `session` is the state of one run, and `forms` has the outcome.
 - `instrument` rewrites the user's source, so that it calls the hooks in `dispatch`.
 - `dispatch` finds each operation's handler in `python`, `numpy`, `scipy`, `jax`, `numba` or
   `mpi`.
@@ -19,11 +19,12 @@ from mpiad.capture.decisions.probe import Probe, Series, closes_in, keep_halving
 from mpiad.capture.decisions.statements import leaves_when_large, script_with_result
 from mpiad.capture.dispatch.calls import returns_passive_copy
 from mpiad.capture.dispatch.registry import register
+from mpiad.capture.forms import Recording
 from mpiad.capture.instrument.sources import is_library, module_code
 from mpiad.capture.loop_state import LateState, StateVariable, worth_starting_early
 from mpiad.capture.memory.residuals import Lesson
 from mpiad.capture.mpi.itinerary import Diary, Itinerary
-from mpiad.capture.recording import Recorder, Recording, entry_of, package_of
+from mpiad.capture.recording import Recorder, entry_of, package_of
 from mpiad.capture.session import is_representable, passive_copy
 from mpiad.capture.solvers.implicit import implicit
 from mpiad.trace.spans import site_of

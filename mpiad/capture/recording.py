@@ -6,7 +6,7 @@ A `Recorder` goes through these steps:
 - The function runs with its code instrumented, and fills the tape.
 - The ranks link their tapes, which shows what is active. Refusals become errors here.
 - The tape is pruned to what the outputs and the active messages need.
-- It is cut into blocks, or rolled into one jaxpr if the caller needs that.
+- It is cut into blocks, or rolled into one jaxpr if the caller needs that (`forms.py`).
 
 A tape that is unwound (`lower/unwinding.py`) skips the last two, unless they are needed after all.
 """
@@ -15,20 +15,19 @@ import functools
 import inspect
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from types import FunctionType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mpiad import compat
 from mpiad.capture.decisions import patches
 from mpiad.capture.decisions.probe import Doubts, Probe
 from mpiad.capture.dispatch import hooks
+from mpiad.capture.forms import Pruned, Recording, Rollable, as_one_block
 from mpiad.capture.instrument import sources
-from mpiad.capture.loop_state import LateState, LoopState, StateVariable
+from mpiad.capture.loop_state import LoopState, StateVariable
 from mpiad.capture.lower import unwinding
 from mpiad.capture.lower.cutting import cut
 from mpiad.capture.memory import storage
@@ -36,7 +35,7 @@ from mpiad.capture.memory.aliases import Aliases
 from mpiad.capture.memory.keepers import Addresses
 from mpiad.capture.memory.residuals import Lesson, Residuals
 from mpiad.capture.mpi import unneeded
-from mpiad.capture.mpi.itinerary import Itinerary, arrivals_of, arriving, itinerary_of
+from mpiad.capture.mpi.itinerary import arrivals_of, arriving, itinerary_of
 from mpiad.capture.mpi.linking import link
 from mpiad.capture.mpi.remote import delivery
 from mpiad.capture.outside import Witness
@@ -44,67 +43,23 @@ from mpiad.capture.session import Session, Unsupported, Watch, fresh, type_of
 from mpiad.capture.solvers import linking as solvers
 from mpiad.capture.solvers.nodes import calls_of
 from mpiad.errors import Error, LostDerivative, Site, located, user_site
-from mpiad.execute import Chain, KernelCall, Staged, kernel_equations
+from mpiad.execute import Chain
 from mpiad.runtime import backend, progress
-from mpiad.runtime.arrivals import Arrivals
 from mpiad.runtime.garbage import rare_full_collections
 from mpiad.runtime.group import Group
-from mpiad.trace import evening, guards, rolling, sites, tape_ops
+from mpiad.trace import evening, guards, rolling, sites
 from mpiad.trace.call_stacks import TapeWithCalls
 from mpiad.trace.pruning import prune
-from mpiad.trace.spans import make_span
 from mpiad.trace.stretches import stretch_of
-from mpiad.trace.tape import Loss, Marker, Node, Op, Tape, Value
+from mpiad.trace.tape import Marker, Node, Op, Tape, Value
 from mpiad.trace.tape_ops import numpy_semantics
-from mpiad.trace.whole_blocks import block_of
-from mpiad.typing import Array, UserFunction
+from mpiad.typing import UserFunction
 
 T = TypeVar("T")
 
-# The most operations that a tape may have once it is rolled into one jaxpr.
-_LARGEST_WHOLE = 600  # For a replay.
-_LARGEST_FOR_TANGENTS = 4000
+_LARGEST_FOR_TANGENTS = 4000  # Operations of a tape that is rolled into one jaxpr.
 
 _NESTED = "mpiad is already recording a function. Take this gradient outside that function."
-
-
-@dataclass
-class Recording:
-    """A recorded function, as a program that can be run and differentiated.
-
-    The program takes the seeds, a witness's variables and then `constants`. It returns the outputs,
-    and whether its guards hold.
-    """
-
-    program: Chain
-    constants: list[np.ndarray]
-    # For each constant. The gradient is right only if it is zero for those with a loss.
-    losses: list[Loss | None]
-    # If asked for: each use of an inexact number or array that was captured.
-    operands: Sequence[tuple[Site, np.ndarray]] = ()
-    # If guards were kept: a line that makes the program wrong for any other arguments.
-    unguardable: Site | None = None
-    probe: Probe | None = None  # If any rank has decisions that may hold only at these arguments.
-    # The constant, if any, that has masks made anew. See `decisions/masks.py`.
-    switches: Sequence[int] = ()
-    # By a test that is not among the decisions. See `decisions/patches.py`.
-    may_be_patched: bool = False
-    guarded: int = 0  # How many entries of masks and indices the guards compare.
-    # If the results before the last are all that the probe watches, how many they are.
-    watched: int | None = None
-    has_guards: bool = False  # Whether the last result can be false.
-    # For blocks that are to be replayed: given the calls so far, one jaxpr if that now pays.
-    as_one_jaxpr: "Callable[[int], Recording | None] | None" = None
-    # For a program that is to be printed, and has blocks because of kernels: one jaxpr.
-    printable: "Callable[[], Recording] | None" = None
-    late_state: LateState = LateState()  # noqa: RUF009, RUF100  # If it is to be printed.
-    arrivals: Arrivals | None = None  # What the program's messages have brought in the real run.
-    # Where they arrive, if a plain run at any other arguments is sure to take the same path.
-    itinerary: Itinerary | None = None
-    # For a tape that is unwound: blocks, which can also run at other arguments.
-    in_blocks: "Callable[[], Recording] | None" = None
-    # For blocks: adds to a lesson what the tape shows, once their sweep has passed the audit.
-    teach: Callable[[Lesson], None] | None = None
 
 
 class Recorder:
@@ -338,7 +293,7 @@ class Recorder:
             has_guards=holds.data is None,
         )
         switch = session.decisions.masks.switch
-        pruned = _Pruned(kept, self._seeds, [*self._outputs, holds], switch, recording)
+        pruned = Pruned(kept, self._seeds, [*self._outputs, holds], switch, recording)
         may_last = bool(witness and not witness.testimony.obstacle and not unguardable)
         made = self._recording(pruned, may_last, shown)
         if session.is_printed:
@@ -374,9 +329,7 @@ class Recorder:
         with numpy_semantics():
             return doubts.probe(*cut(entries, self._seeds, outputs), watched)
 
-    def _recording(
-        self, pruned: "_Pruned", may_last: bool, watched: list[Value] | None
-    ) -> Recording:
+    def _recording(self, pruned: Pruned, may_last: bool, watched: list[Value] | None) -> Recording:
         """Make one jaxpr of the pruned tape, or else blocks.
 
         One jaxpr runs faster than blocks, but only pays if it is small and its path is taken again.
@@ -388,7 +341,7 @@ class Recorder:
                 return pruned.for_printing()
             rolled = rolling.roll(Tape(), pruned.entries)
             if self._session.is_one_jaxpr or rolling.size(rolled) <= _LARGEST_FOR_TANGENTS:
-                return pruned.chained(_package, rolled)
+                return pruned.chained(as_one_block, rolled)
         *outputs, holds = pruned.outputs
         with_watched = pruned._replace(outputs=[*outputs, *(watched or ()), holds])
         recording = with_watched.chained(cut, pruned.entries)
@@ -396,62 +349,8 @@ class Recorder:
         if self._session.is_printed:
             recording.printable = pruned.for_printing
         if may_last and not wants_one_jaxpr and rolling.can_be_staged(pruned.entries):
-            recording.as_one_jaxpr = _Rollable(pruned, recording.program)
+            recording.as_one_jaxpr = Rollable(pruned, recording.program)
         return recording
-
-
-class _Pruned(NamedTuple):
-    """A pruned tape, from which recordings of either form can be made."""
-
-    entries: list[Node | Marker]
-    seeds: list[Value]
-    outputs: list[Value]
-    switch: Value
-    recording: Callable[..., Recording]  # It has the fields that do not depend on the chain.
-
-    def chained(
-        self, make: Callable[..., tuple[Chain, list[Value]]], entries: Sequence[Node | Marker]
-    ) -> Recording:
-        with numpy_semantics():
-            chain, constants = make(entries, self.seeds, self.outputs)
-        data = [np.asarray(value.data) for value in constants]
-        losses = [value.loss for value in constants]
-        switches = [number for number, value in enumerate(constants) if value is self.switch]
-        return self.recording(chain, data, losses, switches=switches)
-
-    def for_printing(self) -> Recording:
-        """One jaxpr that has the user's calls, and an equation in place of each kernel's block."""
-        entries = list(self.entries)
-        for number, node in enumerate(entries):
-            if isinstance(node, Node) and isinstance(block := block_of(node), KernelCall):
-                op = Op.of(kernel_equations.staged, call=block)
-                entries[number] = staged = Node(op, node.inputs, node.outputs, node.site)
-                staged.is_active = node.is_active
-        rolled = rolling.roll(Tape(), entries, is_printed=True)
-        # An equal program from another recording has that one's calls and numbers.
-        return self.chained(functools.partial(_package, variant=object()), rolled)
-
-
-@dataclass
-class _Rollable:
-    """A chain of blocks that may be rolled into one jaxpr, once it has been replayed enough."""
-
-    pruned: _Pruned | None  # None once it has turned out too large.
-    chain: Chain
-    size: int = 0  # In operations, once it has been rolled.
-
-    def __call__(self, calls: int) -> Recording | None:
-        """The chain as one block, if that is worth compiling after so many calls."""
-        pruned = self.pruned
-        if not pruned or not self.chain.repays_as_one(self.size, calls):
-            return None
-        rolled = rolling.roll(Tape(), pruned.entries)
-        self.size = rolling.size(rolled)
-        if self.size > _LARGEST_WHOLE:
-            self.pruned = None
-        elif self.chain.repays_as_one(self.size, calls):
-            return pruned.chained(_package, rolled)
-        return None
 
 
 def _also_moving_with(seed: jax.Array, earlier: jax.Array) -> jax.Array:
@@ -482,31 +381,3 @@ def entry_of(fn: Any) -> Any:
 def package_of(fn: object) -> str | None:
     """The function's package, if that is installed and yet counts as the user's."""
     return sources.CodePatcher(entry_of(fn)).package
-
-
-def _package(
-    nodes: list[Node], seeds: list[Value], outputs: list[Value], variant: object = None
-) -> tuple[Chain, list[Value]]:
-    """A chain of one block for rolled nodes, and the constants that it takes.
-
-    Only the integers that shape the program are compiled into it. Other constants may differ from
-    call to call. Equal programs of one `variant` share their jaxpr.
-    """
-    _, body, inputs, results = make_span(nodes, {})
-    constants = [
-        v for v in dict.fromkeys([*inputs, *outputs]) if v.data is not None and v.integers is None
-    ]
-    numbers = {value: number for number, value in enumerate([*seeds, *constants, *results])}
-    sources = tuple(numbers[v] if v.integers is None else v.integers for v in inputs)
-    types = tuple(value.type for value in (*seeds, *constants))
-    returned = tuple(numbers[value] for value in outputs)
-
-    def replay(*args: jax.Array) -> list[Array]:
-        given = [np.array(s, np.int64) if isinstance(s, tuple) else args[s] for s in sources]
-        values = [*args, *body.stage(given)]
-        return [tape_ops.concrete(values[number]) for number in returned]
-
-    shapes = [jax.ShapeDtypeStruct(*type) for type in types]
-    key = body, sources, types, returned, variant
-    staged = Staged.of(key, lambda: compat.trace(replay, *shapes)[0])
-    return Chain.of(staged), constants

@@ -9,7 +9,7 @@ from mpi4py import MPI
 from support import assert_gradient, comm, random, weighted
 
 from mpiad import compat
-from mpiad.capture import recording
+from mpiad.capture import forms, recording
 from mpiad.capture.session import Session
 from mpiad.gradient.arguments import Invocation
 from mpiad.gradient.front_ends import capture
@@ -158,7 +158,7 @@ def rolled_with_guards(monkeypatch, fn, x, *rest):
 
     def whole(recorder, pruned, *_):
         assert rolling.can_be_staged(pruned.entries)
-        return pruned.chained(recording._package, rolling.roll(Tape(), pruned.entries))
+        return pruned.chained(forms.as_one_block, rolling.roll(Tape(), pruned.entries))
 
     with monkeypatch.context() as patch:
         patch.setattr(recording.Recorder, "_recording", whole)

@@ -22,6 +22,8 @@ _BOOKKEEPING = (
     "mpiad.capture.decisions",
     "mpiad.capture.dispatch.numbers",
     "mpiad.capture.memory.shadow",
+    "mpiad.capture.memory.tracking",
+    "mpiad.capture.memory.views",
     "mpiad.trace.stretches",
     "mpiad.trace.tape",
     garbage.__name__,  # The collector would swallow what a handler raises in one of its callbacks.

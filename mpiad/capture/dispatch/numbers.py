@@ -19,7 +19,8 @@ from numpy import float32, ndarray
 from mpiad.abi import SCALAR_OPERATIONS as OPERATIONS
 from mpiad.capture.decisions.log import Decisions, Source
 from mpiad.capture.memory.buffers import Buffer
-from mpiad.capture.memory.shadow import Scalar, Shadow
+from mpiad.capture.memory.shadow import Shadow
+from mpiad.capture.memory.tracking import Scalar
 from mpiad.execute import Decision
 from mpiad.trace.addresses import address
 from mpiad.trace.stretches import DOUBLE, SINGLE, DecisionPart, Stretch
