@@ -443,7 +443,8 @@ def records_without_padding(file, x):
     file.Sync()
     comm.Barrier()
     file.Sync()
-    file.Read_at((1 + 2 * rank) * datatype.size, [got := np.zeros(2, PARTICLE), datatype])
+    first = (1 + 2 * rank) % (2 * comm.size - 1)  # Past the end, MPI may leave anything.
+    file.Read_at(first * datatype.size, [got := np.zeros(2, PARTICLE), datatype])
     datatype.Free()
     return got["x"].T * got["m"] * got["id"]
 
