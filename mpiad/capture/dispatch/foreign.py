@@ -13,6 +13,7 @@ from types import GeneratorType
 from typing import ParamSpec, TypeVar
 
 from mpiad.capture.dispatch.packages import keeps_nothing, package_of
+from mpiad.capture.memory.buffers import Buffer, LentBuffer, origin
 from mpiad.capture.memory.keepers import has_compiled_code
 from mpiad.capture.session import Session
 from mpiad.scripts import is_library
@@ -53,19 +54,22 @@ def meets(session: Session, *things: object) -> None:
 
 def watched(session: Session, run: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """Call `run`, which leads to foreign code, and look for writes that the shadow has missed."""
-    shadow, residuals = session.shadow, session.shadow.residuals
+    residuals = session.shadow.residuals
     if not residuals or residuals.is_in_doubt:
         return run(*args, **kwargs)
     session.tape.settle()
+    # The memory of an open receive changes by itself.
+    buffers = [buffer for buffer in session.shadow.buffers() if not buffer.transits]
+    residuals.compared_bytes += sum([buffer.nbytes for buffer in buffers])
+    budget = _SPARE_BYTES + _BYTES_AN_ENTRY * len(session.tape.entries)
+    if residuals.compared_bytes > budget or any(map(_may_be_freed, buffers)):
+        residuals.is_in_doubt = True
+        return run(*args, **kwargs)
     before = [
         (buffer, buffer.value, owner, owner.tobytes("A"))
-        for buffer in shadow.buffers()
-        if not buffer.transits  # The memory of an open receive changes by itself.
+        for buffer in buffers
         if (owner := buffer()) is not None
     ]
-    residuals.compared_bytes += sum([len(content) for *_, content in before])
-    if residuals.compared_bytes > _SPARE_BYTES + _BYTES_AN_ENTRY * len(session.tape.entries):
-        residuals.is_in_doubt = True
     try:
         return run(*args, **kwargs)
     finally:
@@ -74,3 +78,9 @@ def watched(session: Session, run: Callable[P, T], /, *args: P.args, **kwargs: P
             buffer.value is value and owner.tobytes("A") != content
             for buffer, value, owner, content in before
         )
+
+
+def _may_be_freed(buffer: Buffer) -> bool:
+    """Whether the memory is a library's, which may have freed it, so that it must not be read."""
+    lender = origin(buffer.owner)[1] if isinstance(buffer, LentBuffer) else None
+    return not isinstance(lender, bytes | bytearray | None)
