@@ -18,7 +18,7 @@ SCALAR_OPERATIONS = """
 # The rows of an array tape, which native/array_plan.cc describes. They begin with the same ones.
 ARRAY_OPERATIONS = [
     *SCALAR_OPERATIONS,
-    *("less", "less_equal", "equal", "not_equal", "where", "sum", "contract"),
+    *("less", "less_equal", "equal", "not_equal", "where", "sum", "contract", "mirror"),
     *("write", "pick", "put", "add_at", "flat_tape", "post", "wait"),
 ]
 # The functions of native/packed.h that its posts and waits call.

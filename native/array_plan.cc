@@ -6,6 +6,7 @@
 // table or -1, and a stride for each axis. The first view is the result.
 //
 //   sum, contract   The result has a stride of zero along the axes that are summed over.
+//   mirror          A copy whose derivative has the wrong sign.
 //   pick            A copy along one axis, on which either view may have positions.
 //   write, put      A copy and a pick that overwrite a part of a buffer.
 //   add_at          A pick that adds to a part of a buffer.
@@ -448,6 +449,7 @@ class Planner {
         if (adds) forward_.Clear(result.base, result.offset, result.size);
         return forward_.Map(row.count > 2 ? Row::kMultiply : Row::kGiven, adds, row, y, a, b);
       }
+      case Row::kMirror:
       case Row::kWrite:
       case Row::kPick:
       case Row::kPut:
@@ -560,7 +562,8 @@ class Planner {
     if (operation == Row::kWhere) {
       backward_.Add({Kernel::kWhere, operation, adds, false, 0, 0}, row,
                     {target, value(1), k == 2 ? bar : zero, k == 2 ? zero : bar});
-    } else if (operation == Row::kNegative || (operation == Row::kSubtract && k == 2)) {
+    } else if (operation == Row::kNegative || operation == Row::kMirror ||
+               (operation == Row::kSubtract && k == 2)) {
       backward_.Map(Row::kNegative, adds, row, target, bar, bar);
     } else if (!row.Reads(k)) {
       backward_.Copy(adds, row, target, bar);

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from mpiad.execute.arrays.writing import Operand, Writer
+from mpiad.execute.arrays.writing import Operand, Parts, Writer
 from mpiad.rules import Communicator
 from mpiad.transform import Care, Replication, Tail
 from mpiad.typing import Array, TapeNumber
@@ -83,6 +83,7 @@ class OnATape(NamedTuple):
     gain: float
     cost: float = 0
     requests: Collection[int] = ()  # The inputs that may be integers and no constants.
+    floats: str = "d"  # NumPy's codes for the inexact types that it can take and give.
 
 
 def never_reversed(*_: object) -> NoReturn:
@@ -115,7 +116,7 @@ class Block(ABC):
         """Return this block with exaggerated rounding errors, or itself if it cannot have them."""
         return self
 
-    def write(self, writer: Writer, inputs: list[Operand]) -> Sequence[Operand]:
+    def write(self, writer: Writer, inputs: list[Any]) -> Sequence[Operand | Parts]:
         """Write the block to an array tape, and return what stands for its results."""
         raise NotImplementedError
 

@@ -122,7 +122,7 @@ class Chain:
         """
 
         def is_fixed(slot: int, x: Array) -> bool:
-            is_a_number = x.dtype == float and not x.ndim and not self._is_active[slot]
+            is_a_number = x.dtype.char in "dD" and not x.ndim and not self._is_active[slot]
             return is_a_number or x.dtype.kind in "iu" or (x.dtype == bool and x.ndim > 0)
 
         if not self.only:

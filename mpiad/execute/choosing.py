@@ -50,7 +50,7 @@ _FUNCTION = 8
 _FUNCTIONS = re.compile(r"(arc)?(sin|cos|tan)[h2]?|(exp|log)(2|10|1p|m1)?|power|cbrt")
 _FUSED = frozenset({*POINTWISE, *ENDINGS, "box", "broadcast", "gather", "reshape", "slice"})
 _FREE_ON_A_TAPE = frozenset(
-    {"box", "broadcast", "cast", "flip", "part", "reshape", "slice", "transpose"}
+    {"box", "broadcast", "cast", "flip", "imag", "part", "real", "reshape", "slice", "transpose"}
 )
 
 
@@ -105,6 +105,8 @@ def gain_by_joining(code: Code) -> tuple[float, float]:
     tape, plain, fused = 0.0, float(_STEP), float(_STEP + _NEST)
     for instruction in code.instructions:
         kind, work = _kind(instruction), instruction.work
+        is_complex = any(x.dtype.kind == "c" for x in (instruction.result, *instruction.operands))
+        work *= 2 if is_complex else 1
         alone = _INSTRUCTION + work * _ELEMENT
         if instruction.message:
             moved = instruction.operands[0].size + instruction.result.size
@@ -112,11 +114,11 @@ def gain_by_joining(code: Code) -> tuple[float, float]:
             tape += _TAPE_MESSAGE + moved * 2 * _TAPE_ELEMENT
         elif kind == "matmul":
             a, b = instruction.operands
-            terms = instruction.result.size * b.shape[0]
+            terms = instruction.result.size * b.shape[0] * (4 if is_complex else 1)
             has_a_vector = 1 in (a.ndim, b.ndim, *a.shape, *b.shape)
             alone += terms * (_OUTER_TERM if has_a_vector else _MATRIX_TERM)
             tape += _ROW + terms * _TAPE_TERM
-        elif _FUNCTIONS.fullmatch(kind):
+        elif _FUNCTIONS.fullmatch(kind) or (is_complex and kind == "absolute"):
             alone += work * _FUNCTION
             tape += _ROW + work * _TAPE_FUNCTION
         elif kind in ("add_at", "gather", "put", "scatter"):
@@ -124,7 +126,7 @@ def gain_by_joining(code: Code) -> tuple[float, float]:
         elif kind not in _FREE_ON_A_TAPE:
             tape += _ROW + work * (_TAPE_ELEMENT if work <= _CACHED else _UNCACHED_ELEMENT)
         plain += alone
-        fused += work * _FUSED_ELEMENT if kind in _FUSED else alone
+        fused += work * _FUSED_ELEMENT if kind in _FUSED and not is_complex else alone
     return min(plain, fused) - tape, tape
 
 

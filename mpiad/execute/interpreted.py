@@ -10,7 +10,7 @@ import numpy as np
 from mpiad import transform
 from mpiad.execute import choosing
 from mpiad.execute.arrays import instructions
-from mpiad.execute.arrays.writing import Operand, Writer
+from mpiad.execute.arrays.writing import Operand, Parts, Writer
 from mpiad.execute.block import Block, Flags, ForwardBackward, OnATape, Pairing, Tangent
 from mpiad.execute.interpreter import Code, flows, fused, sweeps
 from mpiad.execute.interpreter.code import Instruction
@@ -70,9 +70,9 @@ class Interpreted(Block):
         if not instructions.can_be_written(code):
             return None
         gain, cost = choosing.gain_by_joining(code)
-        return OnATape(len(code.instructions), gain, cost, instructions.requests_among(code))
+        return OnATape(len(code.instructions), gain, cost, instructions.requests_among(code), "dD")
 
-    def write(self, writer: Writer, inputs: list[Operand]) -> Sequence[Operand]:
+    def write(self, writer: Writer, inputs: list[Any]) -> Sequence[Operand | Parts]:
         return instructions.written(self._code, writer, inputs)
 
     @cached_property

@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from mpiad.execute import choosing
-from mpiad.execute.arrays.writing import Operand, Writer
+from mpiad.execute.arrays.writing import Operand, Parts, Writer
 from mpiad.execute.block import Block, Flags, ForwardBackward, OnATape, Pairing, Repeatable, Tangent
 from mpiad.execute.interpreted import Interpreted
 from mpiad.execute.interpreter import Code
@@ -117,7 +117,7 @@ class Resized(Block):
     def on_an_array_tape(self) -> OnATape | None:  # type: ignore[override]
         return self._own.on_an_array_tape
 
-    def write(self, writer: Writer, inputs: list[Operand]) -> Sequence[Operand]:
+    def write(self, writer: Writer, inputs: list[Any]) -> Sequence[Operand | Parts]:
         return self._own.write(writer, inputs)
 
     def tangent(self, active: Flags, seeded: Flags, care: Care) -> Tangent | None:

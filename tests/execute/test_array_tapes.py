@@ -232,6 +232,28 @@ def test_messages_beside_a_rank_that_has_no_tape(fn, shape, is_short_of_memory, 
     assert is_short or max(tapes) > 20
 
 
+def waves(x):
+    psi = np.exp(1j * x[0]) * x[1] + np.linspace(0, 1j, x.shape[1])
+    for step in range(12):
+        psi[0] = comm.sendrecv(psi[-1], right, source=left)
+        comm.Sendrecv(psi[1:3].copy(), left, 0, psi[-2:], right, 0)
+        psi[1:-1] += 0.02j * (psi[2:] - 2 * psi[1:-1] + np.roll(psi, step)[2:] * x[2, 1:-1])
+        psi = np.where(
+            np.arange(7) % 2, psi * np.exp(-0.1j * abs(psi) - psi / 99), psi.conj() / 1.1
+        )
+        psi.real[::2] += (psi[::2] ** 2).imag / 99
+        psi[[3, 1]] += (x[:2] @ psi - np.vdot(psi, psi[::-1]) + comm.allreduce(psi.sum())) / 999
+    return score(psi.real + 2 * psi.imag)
+
+
+@pytest.mark.sanitized
+@pytest.mark.ranks(3)
+def test_complex_numbers_beside_a_rank_that_has_no_tape(tapes, monkeypatch):
+    monkeypatch.setattr("mpiad.execute.choosing.repays_joining", lambda *_: comm.rank > 0)
+    assert_replays(waves, (4, 7))
+    assert sum(tapes) > 10 if comm.rank else not tapes
+
+
 def test_a_chain_that_needs_checkpoints_gives_up_its_tapes(tapes):
     def fn(u):
         for _ in range(100):

@@ -6,6 +6,6 @@ array tape an operation costs some tens of nanoseconds beside its elements, a sl
 and nothing is compiled.
 
 `joining` picks the runs of a replayed chain. Their blocks are run once on windows in place of
-arrays, which `writing` turns into rows. `instructions` does that for the interpreter's code. `tape`
-is the resulting block, whose sweeps `native/array_plan.cc` plans.
+arrays, which `writing` turns into rows. `instructions` does that for the interpreter's code, with
+`complex_numbers`. `tape` is the resulting block, whose sweeps `native/array_plan.cc` plans.
 """

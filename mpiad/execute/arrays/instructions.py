@@ -11,28 +11,40 @@ from typing import Any
 import numpy as np
 
 from mpiad.abi import ARRAY_AXES, SCALAR_OPERATIONS
-from mpiad.execute.arrays.writing import Operand, Writer
-from mpiad.execute.interpreter.code import Code, Instruction, Memory, PostOrWait, Shape
+from mpiad.execute.arrays import complex_numbers
+from mpiad.execute.arrays.writing import Operand, Parts, Writer
+from mpiad.execute.interpreter.code import Code, Instruction, Memory
 from mpiad.execute.interpreter.windows import Window
 
+_REALS = {"absolute", "imag", "real", "to_pairs"}  # They make real arrays of complex ones.
 _LARGEST = 2**31 - 1  # Elements in an array, since the table has 32 bits for a position.
 
 
 def can_be_written(code: Code) -> bool:
     """Whether an array tape can do all that the code does."""
-    for instruction in code.instructions:
-        form, result = instruction.form, instruction.result
-        if instruction.message:
-            if not instruction.message.prepared:
-                return False
-        elif not form or form.kind not in _RULES or result.dtype.char not in "d?":
-            return False
-        if result.ndim > ARRAY_AXES or result.size > _LARGEST:
-            return False
-        if instruction.memory is Memory.OVERWRITES and result.dtype == bool:
-            return False  # NumPy would convert the update on the way.
-    constants_fit = all(x.dtype.kind in "biu" or x.dtype == float for x in code.constants.values())
-    return constants_fit and all(x.size <= _LARGEST and x.ndim <= ARRAY_AXES for x in code.inputs)
+    return (
+        all(map(_has_a_rule, code.instructions))
+        and all(x.dtype.kind in "biu" or x.dtype.char in "dD" for x in code.variables)
+        and all(2 * x.size <= _LARGEST and x.ndim < ARRAY_AXES for x in code.variables)
+    )
+
+
+def _has_a_rule(instruction: Instruction) -> bool:
+    form, dtype = instruction.form, instruction.result.dtype
+    if instruction.message:
+        return bool(instruction.message.prepared)
+    if not form or dtype.kind in "iu":
+        return False
+    if _is_complex(instruction):
+        return complex_numbers.has_a_rule(form.kind) and (dtype.kind == "c" or form.kind in _REALS)
+    # NumPy would convert the update on the way.
+    return form.kind in _RULES and not (
+        instruction.memory is Memory.OVERWRITES and dtype.kind == "b"
+    )
+
+
+def _is_complex(instruction: Instruction) -> bool:
+    return any(x.dtype.kind == "c" for x in (instruction.result, *instruction.operands))
 
 
 def requests_among(code: Code) -> set[int]:
@@ -41,29 +53,42 @@ def requests_among(code: Code) -> set[int]:
     return {x.operands[0].slot - 1 for x in waits if x.operands[0].slot <= len(code.inputs)}
 
 
-def written(code: Code, writer: Writer, inputs: Sequence[Operand]) -> list[Operand]:
+def written(code: Code, writer: Writer, inputs: Sequence[Any]) -> list[Operand | Parts]:
     """Write the code's rows, and return what stands for its outputs."""
-    values: dict[int, Operand] = dict(enumerate(inputs, 1)) | code.constants
+    values: dict[int, Any] = dict(enumerate(inputs, 1)) | code.constants
+    has_complex = any(x.dtype.kind == "c" for x in code.variables)
     for instruction in code.instructions:
         slot, shape, _ = instruction.result
-        if message := instruction.message:
-            operands = [values[x.slot] for x in instruction.operands[:-1]]  # The last is the tape.
-            values[slot] = _message(writer, message, shape, operands)
+        operands = [values.get(x.slot) for x in instruction.operands]
+        if instruction.message:
+            values[slot] = _message(writer, instruction, *operands[:-1])  # The last is the tape.
         elif 0 in shape:
             values[slot] = writer.zeros(shape)
         else:
             assert instruction.form
-            operands = [values[x.slot] for x in instruction.operands]
-            values[slot] = _RULES[instruction.form.kind](writer, instruction, *operands)
+            kind = instruction.form.kind
+            if has_complex and _is_complex(instruction):
+                values[slot] = complex_numbers.written(
+                    writer, instruction, _RULES.get(kind), *operands
+                )
+            else:
+                values[slot] = _RULES[kind](writer, instruction, *operands)
     return [values[x.slot] for x in code.outputs]
 
 
-def _message(writer: Writer, message: PostOrWait, shape: Shape, operands: list[Any]) -> Window:
+def _message(writer: Writer, instruction: Instruction, *operands: Any) -> Window | Parts:
+    message, (_, shape, dtype) = instruction.message, instruction.result
+    assert message
     assert message.prepared
     if not message.is_post:
-        return writer.awaited(operands[0], shape, message.prepared)
-    data = operands.pop(0) if message.sends else None
-    return writer.posted(data, message.prepared, *[tuple(x.tolist()) for x in operands])
+        if dtype.kind != "c":
+            return writer.awaited(operands[0], shape, message.prepared)
+        pairs = writer.awaited(operands[0], (*shape, 2), message.prepared)
+        return complex_numbers.entering(writer, pairs)
+    data, envelope = (operands[0], operands[1:]) if message.sends else (None, operands)
+    if data is not None and instruction.operands[0].dtype.kind == "c":
+        data = complex_numbers.leaving(writer, data)
+    return writer.posted(data, message.prepared, *[tuple(x.tolist()) for x in envelope])
 
 
 def _detail(instruction: Instruction) -> Any:
@@ -220,5 +245,6 @@ _RULES: dict[str, Callable[..., Operand]] = {
     "slice": _slice,
     "stack": lambda writer, each, *items: stacked(writer, items, _detail(each)),
     "sum": _sum,
+    "to_mask": lambda writer, each, x: writer.apply("not_equal", x.shape, x, 0),
     "transpose": _transpose,
 }

@@ -4,12 +4,14 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from mpiad.execute import choosing
+from mpiad.execute.arrays import complex_numbers
 from mpiad.execute.arrays.tape import ArrayTape
-from mpiad.execute.arrays.writing import Operand, Writer
+from mpiad.execute.arrays.writing import Writer
 from mpiad.execute.block import Link, OnATape
 from mpiad.typing import Array, Shape
 
@@ -63,13 +65,13 @@ class Joining:
         """What the link would be on a tape, if it can be on one and gains by that."""
         if (form := link.block.on_an_array_tape) is None or form.gain <= 0:
             return None
-        types = self.types
+        types, chars = self.types, form.floats + "?"
         takes = all(
-            types[slot][1].char in "d?" or slot in self.fixed or number in form.requests
+            types[slot][1].char in chars or slot in self.fixed or number in form.requests
             for number, slot in enumerate(link.inputs)
         )
         # An integer that it gives is a request.
-        chars = "d?i" if link.block.comms else "d?"
+        chars += "i" * bool(link.block.comms)
         return form if takes and all(types[n][1].char in chars for n in link.results) else None
 
     def _as_one(self, run: list[Link], given: list[int]) -> Link:
@@ -77,13 +79,25 @@ class Joining:
         read = dict.fromkeys([slot for link in run for slot in link.inputs])
         made = {slot for link in run for slot in link.results}
         taken = [slot for slot in read if slot not in made and slot not in self.fixed]
-        inputs, outputs = ([self.types[slot][0] for slot in slots] for slots in (taken, given))
-        writer = Writer(inputs, outputs)
-        values: dict[int, Operand] = dict(zip(taken, writer.inputs))
+        inputs, outputs = ([self.types[slot] for slot in slots] for slots in (taken, given))
+        writer = Writer(list(map(_in_memory, inputs)), list(map(_in_memory, outputs)))
+        values: dict[int, Any] = {
+            slot: complex_numbers.entering(writer, x) if dtype.kind == "c" else x
+            for slot, x, (_, dtype) in zip(taken, writer.inputs, inputs)
+        }
         values |= {slot: np.asarray(self.fixed[slot]) for slot in read if slot in self.fixed}
         for block, operands, results in run:
             values.update(zip(results, block.write(writer, [values[slot] for slot in operands])))
-        tape = writer.finish([values[slot] for slot in given])
+        ends = [
+            complex_numbers.leaving(writer, values[slot]) if dtype.kind == "c" else values[slot]
+            for slot, (_, dtype) in zip(given, outputs)
+        ]
         blocks = list(dict.fromkeys([link.block for link in run]))
-        block = ArrayTape(tape, inputs, [self.types[slot][1] for slot in given], blocks)
+        block = ArrayTape(writer.finish(ends), inputs, outputs, blocks)
         return Link(block, tuple(taken), given)
+
+
+def _in_memory(type: tuple[Shape, np.dtype]) -> Shape:
+    """The shape of an array as doubles."""
+    shape, dtype = type
+    return (*shape, 2) if dtype.kind == "c" else shape

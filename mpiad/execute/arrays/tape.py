@@ -10,13 +10,14 @@ from itertools import compress
 import numpy as np
 
 from mpiad.compat.numpy import DATA_FIELD
-from mpiad.execute import cotangents
 from mpiad.execute.arrays.writing import WrittenTape
 from mpiad.execute.block import Block, Flags, ForwardBackward, InPlace
-from mpiad.execute.cotangents import Cotangent
+from mpiad.execute.cotangents import Cotangent, owned, wide
 from mpiad.runtime import native, requests
 from mpiad.transform import Care, Replication, Tail
 from mpiad.typing import Array, Shape, TapeNumber
+
+_Type = tuple[Shape, np.dtype]
 
 _DOUBLE = np.dtype(float)
 _SPARE = 8  # Doubles, with which the native library aligns its memory.
@@ -36,17 +37,17 @@ class _Request(ctypes.Structure):
 
 
 class ArrayTape(Block):
-    """A written tape, with inputs of these shapes and results of these dtypes.
+    """A written tape, with inputs and outputs of these types.
 
     It stands for the `blocks`, which own what its messages refer to.
     """
 
     def __init__(
-        self, tape: WrittenTape, inputs: list[Shape], dtypes: list[np.dtype], blocks: list[Block]
+        self, tape: WrittenTape, inputs: list[_Type], outputs: list[_Type], blocks: list[Block]
     ) -> None:
         self._inputs = len(inputs)
         self._blocks = blocks
-        self._plan = cache(lambda *flags: _Plan(tape, inputs, dtypes, *flags).sweeps())
+        self._plan = cache(lambda *flags: _Plan(tape, inputs, outputs, *flags).sweeps())
         self.comms = list(dict.fromkeys(comm for block in blocks for comm in block.comms))
 
     def useful(self, seeded: Flags) -> Flags:
@@ -82,15 +83,15 @@ class _Plan:
     def __init__(
         self,
         tape: WrittenTape,
-        inputs: list[Shape],
-        dtypes: list[np.dtype],
+        inputs: list[_Type],
+        outputs: list[_Type],
         active: Flags,
         seeded: Flags,
         is_watchful: bool,
     ) -> None:
         self._tape = tape
         self._inputs = inputs
-        self._dtypes = dtypes
+        self._outputs = outputs
         self._active = active
         self._seeded = seeded
         flags = np.array([False, *active, *seeded])
@@ -111,11 +112,12 @@ class _Plan:
         return ForwardBackward(self._forward, self._backward, self._reads, size, None, in_place)
 
     def _forward(self, tape: TapeNumber, given: list[Array]) -> tuple[list[np.ndarray], _Kept]:
-        inputs, outputs = list(map(_dense, given)), list(map(np.empty, self._tape.outputs))
+        inputs = [_dense(x, dtype) for x, (_, dtype) in zip(given, self._inputs)]
+        outputs = [np.empty(shape, wide(dtype)) for shape, dtype in self._outputs]
         memory = np.empty(self._needs.kept + _SPARE)
         self._run(_FORWARD, tape, memory, [*inputs, *outputs])
         kept = _Kept(memory, [x if flag else _UNUSED for x, flag in zip(inputs, self._reads)])
-        return [x.astype(dtype, copy=False) for x, dtype in zip(outputs, self._dtypes)], kept
+        return [x.astype(dtype, copy=False) for x, (_, dtype) in zip(outputs, self._outputs)], kept
 
     def _backward(self, tape: TapeNumber, kept: _Kept, given: list[Cotangent]) -> list[Cotangent]:
         if kept.is_spent:
@@ -123,14 +125,14 @@ class _Plan:
         kept.is_spent = True
         remaining = iter(given)
         bars = [
-            _dense(np.zeros(shape) if (bar := next(remaining)) is None else bar)
+            _dense(np.zeros(shape) if (bar := next(remaining)) is None else bar, dtype)
             if flag
             else _UNUSED
-            for shape, flag in zip(self._tape.outputs, self._seeded)
+            for (shape, dtype), flag in zip(self._outputs, self._seeded)
         ]
         totals = [
-            _dense(cotangents.owned(next(remaining), shape, _DOUBLE)) if flag else _UNUSED
-            for shape, flag in zip(self._inputs, self._active)
+            _dense(owned(next(remaining), shape, dtype), dtype) if flag else _UNUSED
+            for (shape, dtype), flag in zip(self._inputs, self._active)
         ]
         # The outputs and the constants' cotangent have their places, and are not touched.
         unused = [_UNUSED] * (len(bars) + 1)
@@ -147,7 +149,7 @@ class _Plan:
             requests.fail()
 
 
-def _dense(x: Array) -> np.ndarray:
-    """Doubles in C order, as the native library reads them."""
-    dense = np.asarray(x, _DOUBLE, "C")
+def _dense(x: Array, dtype: np.dtype) -> np.ndarray:
+    """Doubles, or pairs of them, in C order, as the native library reads them."""
+    dense = np.asarray(x, wide(dtype), "C")
     return dense if dense.flags.aligned else dense.copy()

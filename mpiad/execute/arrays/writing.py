@@ -36,13 +36,19 @@ _DOUBLE = np.dtype(float)
 _STRIDED = -1  # In place of the start of a view's positions in the table.
 
 
+class Parts(NamedTuple):
+    """What stands for a complex array. See `complex_numbers`."""
+
+    real: Window
+    imag: Window
+
+
 class WrittenTape(NamedTuple):
     rows: np.ndarray
     sizes: np.ndarray  # Of the buffers.
     table: np.ndarray  # Positions, and the code of flat tapes.
     calls: np.ndarray  # Those of posts and waits.
     constants: np.ndarray
-    outputs: Sequence[Shape]
 
 
 class Writer:
@@ -64,6 +70,7 @@ class Writer:
         self._tabled: dict[Hashable, tuple[np.ndarray, int]] = {}  # Likewise, positions.
         self._results: dict[Hashable, Window] = {}  # Those of invariant operations.
         self._zero = self.new(())
+        self._known[self._constants.tobytes()] = 0, self._zero
         self.inputs = list(map(self.new, inputs))
         self._outputs = list(map(self.new, outputs))
         self._invariant = set(range(len(self._sizes)))  # Versions. They are never overwritten.
@@ -73,9 +80,8 @@ class Writer:
             self.fill(output, result)
         rows = np.frombuffer(b"".join(self._parts), np.int64)
         table, constants = np.array(self._table, np.int32), np.array(self._constants)
-        shapes = [output.shape for output in self._outputs]
         sizes, calls = np.array(self._sizes, np.int64), np.array(self._calls, np.int64)
-        return WrittenTape(rows, sizes, table, calls, constants, shapes)
+        return WrittenTape(rows, sizes, table, calls, constants)
 
     def new(self, shape: Shape) -> Window:
         """A buffer whose elements have no values yet."""
@@ -85,6 +91,9 @@ class Writer:
 
     def zeros(self, shape: Shape) -> Window:
         return self._zero.broadcast(shape)
+
+    def is_zero(self, x: Window) -> bool:
+        return (x.array.slot, x.offset) == (self._zero.array.slot, 0)
 
     def window(self, x: Window | ArrayLike) -> Window:
         """The window itself, or that of a constant."""

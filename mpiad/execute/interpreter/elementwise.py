@@ -22,9 +22,11 @@ def apply(
     first, last = operands[0], operands[-1]
     if dtype is None:
         dtype = np.promote_types(first.dtype, last.dtype)
-    if ufunc is np.divide and dtype.kind == "c" and last.dtype.char == dtype.char.lower():
+    is_by_a_real = not last.is_inexact or last.dtype.char == dtype.char.lower()
+    if ufunc is np.divide and dtype.kind == "c" and is_by_a_real:
         # NumPy's own quotient of complex numbers does just this then, and is many times slower.
-        return apply(code, np.multiply, first, apply(code, np.reciprocal, last), dtype=dtype)
+        factor = apply(code, np.reciprocal, last, dtype=np.finfo(dtype).dtype)
+        return apply(code, np.multiply, first, factor, dtype=dtype)
     if first.dtype != dtype or last.dtype != dtype:
         # NumPy converts an integer on the way.
         is_double = dtype.char in "dD" and dtype in (first.dtype, last.dtype)

@@ -51,7 +51,7 @@ def _on_tapes(
 
     `calls` gets `NativeRequests.prepared`, and the envelope if there is one.
     """
-    if not isinstance(requests, NativeRequests) or dtype.char != "d":
+    if not isinstance(requests, NativeRequests) or dtype.char not in "dD":
         return message
     return message._replace(prepared=functools.partial(calls, requests.prepared), is_post=is_post)
 

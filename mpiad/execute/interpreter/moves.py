@@ -24,6 +24,8 @@ from mpiad.execute.interpreter.code import (
 from mpiad.transform import Care
 
 _BROADCAST, _CAST, _RESHAPE, _WHERE = map(Form, ("broadcast", "cast", "reshape", "where"))
+_REAL, _IMAG, _TO_COMPLEX = map(Form, ("real", "imag", "to_complex"))
+_TO_MASK, _TO_PAIRS, _FROM_PAIRS = map(Form, ("to_mask", "to_pairs", "from_pairs"))
 
 
 def same(x: ndarray) -> ndarray:
@@ -53,14 +55,16 @@ def real(code: Code, z: Variable) -> Variable:
     if z.dtype.kind != "c":
         return z
     dtype = np.finfo(z.dtype).dtype
-    return code.linear(np.real, z, z.shape, lambda bar: bar.astype(complex), Memory.VIEW, dtype)
+    return code.linear(
+        np.real, z, z.shape, lambda bar: bar.astype(complex), Memory.VIEW, dtype, form=_REAL
+    )
 
 
 def imag(code: Code, z: Variable) -> Variable:
     if z.dtype.kind != "c":
         return code.emit(np.zeros_like, (z,), z.shape, z.dtype)
     dtype = np.finfo(z.dtype).dtype
-    return code.linear(np.imag, z, z.shape, lambda bar: bar * -1j, Memory.VIEW, dtype)
+    return code.linear(np.imag, z, z.shape, lambda bar: bar * -1j, Memory.VIEW, dtype, form=_IMAG)
 
 
 def part_of(code: Code, z: Variable, is_imaginary: bool) -> Variable:
@@ -71,7 +75,8 @@ def part_of(code: Code, z: Variable, is_imaginary: bool) -> Variable:
         return bar * -1j if is_imaginary else bar.astype(complex)
 
     dtype = np.finfo(z.dtype).dtype
-    return code.linear(lambda z: take(z).copy(), z, z.shape, back, dtype=dtype)
+    form = _IMAG if is_imaginary else _REAL
+    return code.linear(lambda z: take(z).copy(), z, z.shape, back, dtype=dtype, form=form)
 
 
 def to_pairs(code: Code, z: Variable) -> Variable:
@@ -79,14 +84,26 @@ def to_pairs(code: Code, z: Variable) -> Variable:
     dtype = np.finfo(z.dtype).dtype
     code.pairs[len(code.variables)] = z
     return code.linear(
-        _pairs, z, (*z.shape, 2), lambda bar: _conjugated(_joined(bar)), Memory.VIEW, dtype
+        _pairs,
+        z,
+        (*z.shape, 2),
+        lambda bar: _conjugated(_joined(bar)),
+        Memory.VIEW,
+        dtype,
+        form=_TO_PAIRS,
     )
 
 
 def from_pairs(code: Code, pairs: Variable) -> Variable:
     dtype = np.promote_types(pairs.dtype, np.complex64)
     return code.linear(
-        _joined, pairs, pairs.shape[:-1], lambda bar: _pairs(_conjugated(bar)), Memory.VIEW, dtype
+        _joined,
+        pairs,
+        pairs.shape[:-1],
+        lambda bar: _pairs(_conjugated(bar)),
+        Memory.VIEW,
+        dtype,
+        form=_FROM_PAIRS,
     )
 
 
@@ -110,7 +127,7 @@ def cast(code: Code, x: Variable, dtype: np.dtype) -> Variable:
     if x.dtype.kind == "c" and dtype.kind not in "cb":
         return cast(code, real(code, x), dtype)
     back = np.real if dtype.kind == "c" and x.dtype.kind != "c" else same
-    form = _CAST if dtype.kind == "f" else None
+    form = {"f": _CAST, "c": _TO_COMPLEX, "b": _TO_MASK}.get(dtype.kind)
     return code.linear(lambda x: x.astype(dtype), x, x.shape, back, dtype=dtype, form=form)
 
 
