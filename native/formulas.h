@@ -137,11 +137,11 @@ inline Slopes Differentiate(Operation operation, double a, double b, double y) {
     case kExpm1:
       return {std::exp(a)};
     case kLog:
-      return {1 / a};
+      return {1, 0, a};
     case kLog2:
-      return {1 / (a * std::log(2.0))};
+      return {1 / std::log(2.0), 0, a};
     case kLog10:
-      return {1 / (a * std::log(10.0))};
+      return {1 / std::log(10.0), 0, a};
     case kLog1p:
       return {1 / (1 + a)};
     case kSin:
@@ -151,9 +151,9 @@ inline Slopes Differentiate(Operation operation, double a, double b, double y) {
     case kTan:
       return {1 + y * y};
     case kArcsin:
-      return {1 / std::sqrt(1 - a * a)};
+      return {1 / std::sqrt((1 - a) * (1 + a))};
     case kArccos:
-      return {-1 / std::sqrt(1 - a * a)};
+      return {-1 / std::sqrt((1 - a) * (1 + a))};
     case kArctan:
       return {1 / (1 + a * a)};
     case kSinh:
