@@ -279,8 +279,8 @@ struct Request {
 };
 
 struct Plan {
-  // The forward sweep, the backward one, and what makes the writes again that the latter undoes.
-  std::vector<Index> steps[3];
+  std::vector<Index> forward, backward;
+  std::vector<Index> again;  // It makes the writes again that the backward sweep undoes.
   List<std::uint8_t> marks;
   const std::int32_t* table;
   const Index* calls;
@@ -293,9 +293,9 @@ class Planner {
         plan_(plan),
         callers_(1 + request.inputs + request.outputs),
         buffers_(request.buffers),
-        forward_(plan.steps[0]),
-        backward_(plan.steps[1]),
-        again_(plan.steps[2]) {
+        forward_(plan.forward),
+        backward_(plan.backward),
+        again_(plan.again) {
     for (Index n = 0; n < request.buffers; ++n) buffers_[n].size = request.sizes[n];
     for (Index n = 0; n < callers_; ++n) {
       Buffer& buffer = buffers_[n];
@@ -309,6 +309,7 @@ class Planner {
     FindWhatMoves();
     FindWhatIsRead();
     ChooseWhatIsKept();
+    Keep(1);  // The first word says whether the writes have been undone.
     for (Index n = 0; n < facts_.Count(); ++n) Forward(n);
     request_.scratch = scratch_.Size();
     scratch_ = {};
@@ -605,7 +606,7 @@ void* mpiad_arrays_plan(void* given) {
     plan->table = request.table;
     plan->calls = request.calls;
     Planner(request, *plan).Make();
-    for (std::vector<Index>& steps : plan->steps) steps.shrink_to_fit();
+    for (auto* steps : {&plan->forward, &plan->backward, &plan->again}) steps->shrink_to_fit();
     return plan.release();
   } catch (const std::bad_alloc&) {
     return nullptr;
@@ -617,14 +618,19 @@ void mpiad_arrays_free(void* plan) { delete static_cast<Plan*>(plan); }
 // Each of the holders has the address of a base's elements, `field` bytes from its own. They are
 // replaced by those addresses. The kept and the scratch memory have a spare line, to be aligned.
 // Returns zero if a message has failed.
-int mpiad_arrays_run(void* given, int sweep, int tape, char** holders, int count, int field) {
+int mpiad_arrays_run(void* given, int is_backward, int tape, char** holders, int count, int field) {
   for (int n = 0; n < count; ++n) {
     std::memcpy(holders + n, holders[n] + field, sizeof(char*));
     if (n < kCallers) holders[n] += -reinterpret_cast<std::uintptr_t>(holders[n]) % (8 * kLine);
   }
   auto& plan = *static_cast<Plan*>(given);
-  return Run(plan.steps[sweep], {reinterpret_cast<double* const*>(holders), plan.table,
-                                 plan.marks.data(), plan.calls, tape});
+  const Surroundings surroundings{reinterpret_cast<double* const*>(holders), plan.table,
+                                  plan.marks.data(), plan.calls, tape};
+  // This is one call with the sweep, since Python may be interrupted between any two.
+  double& is_undone = *surroundings.bases[kKept];
+  if (is_backward && is_undone != 0) Run(plan.again, surroundings);
+  is_undone = is_backward;
+  return Run(is_backward ? plan.backward : plan.forward, surroundings);
 }
 }
 #pragma GCC visibility pop

@@ -60,6 +60,8 @@ class ForwardBackward(NamedTuple):
     # Calling it may compile. None if the forward sweep can simply run twice.
     in_two_steps: Callable[[], Repeatable] | None = None
     in_place: InPlace | None = None
+    scratch_bytes: int = 0  # What a sweep needs while it runs, where that may be much.
+    needs_c_order: bool = False  # Whether it would copy an input that is in any other.
 
     def repeatable(self) -> Repeatable:
         if self.in_two_steps:
@@ -99,6 +101,7 @@ class Block(ABC):
     # What `choosing.overhead` gives for it, or None if it costs just one compiled call.
     overhead: float | None = None
     on_an_array_tape: OnATape | None = None  # None if it cannot be on one.
+    nbytes = 0  # The memory that it holds for good, if that grows with the length of the run.
     # Whether it iterates or runs the user's code, and so may fail at other inputs.
     is_a_solver = False
 

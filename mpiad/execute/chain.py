@@ -17,7 +17,7 @@ from mpiad.execute import choosing, pairs, tangents
 from mpiad.execute.arrays.joining import Joining
 from mpiad.execute.block import Block, Flags, Link, Pairing, Tangent
 from mpiad.execute.resized import Resized
-from mpiad.execute.running import ForwardRun, PlannedCall, Residuals, ReversibleRun, fits
+from mpiad.execute.running import ForwardRun, PlannedCall, Residuals, ReversibleRun, peak_bytes
 from mpiad.execute.staged import Staged
 from mpiad.runtime import progress
 from mpiad.typing import Array, Shape, TapeNumber
@@ -74,6 +74,11 @@ class Chain:
     def staged(self) -> Staged:
         assert self.only, "a call that needs one jaxpr is recorded as one"
         return self.only
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that its array tapes hold between calls."""
+        return sum([block.nbytes for block in self._counts])
 
     @property
     def has_solvers(self) -> bool:
@@ -288,7 +293,7 @@ class Chain:
         executors = self._executors(spec.care)
         if spec not in self._runs or self._runs[spec][0] != executors:
             steps = self._planned(spec, executors)
-            if self._links != self._recorded and not fits(steps, self._types, spec):
+            if (held := self.nbytes) and peak_bytes(steps, self._types, spec) + held > spec.budget:
                 self._use(self._recorded)  # There can be no checkpoint inside an array tape.
                 return self._run(spec)
             self._runs[spec] = executors, ReversibleRun(steps, self._types, self._outputs, spec)

@@ -107,6 +107,9 @@ class ForwardRun:
         `first` is the sweep's first argument: the tape, or what an earlier run received.
         """
         sweeps, inputs, slots, dying, _, _, _ = self._steps[number]
+        for slot in inputs if sweeps.needs_c_order else ():
+            if isinstance(state[slot], np.ndarray):  # One copy then serves all later calls.
+                state[slot] = np.asarray(state[slot], order="C")
         operands = [state[slot] for slot in inputs]
         for n in self._copied.get(number, ()):
             operands[n] = np.array(operands[n], order="C")
@@ -216,11 +219,12 @@ class ReversibleRun(ForwardRun):
         return list(map(bars.result, slots))
 
 
-def fits(
+def peak_bytes(
     steps: list[PlannedCall], types: list[tuple[Shape, np.dtype]], spec: transform.DiffSpec
-) -> bool:
-    """Whether the calls' residuals fit the budget without checkpoints."""
-    return sum(_kept_bytes(steps, types, spec)) <= spec.budget
+) -> int:
+    """What the calls need without checkpoints: all residuals, and the scratch memory of one."""
+    scratch = max([step.sweeps.scratch_bytes for step in steps], default=0)
+    return sum(_kept_bytes(steps, types, spec)) + scratch
 
 
 def _kept_bytes(

@@ -1,5 +1,7 @@
 """Replayed loops which run as one array tape."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from mpi4py import MPI
@@ -9,6 +11,8 @@ from test_tiers import by_columns, by_entries, eliminating, of_many_kinds, scram
 import mpiad
 from mpiad.execute.arrays.joining import Joining
 from mpiad.execute.interpreter import sweeps
+from mpiad.gradient.replay import cache
+from mpiad.runtime import native
 
 pytestmark = pytest.mark.tiers
 
@@ -292,3 +296,156 @@ def test_a_replayed_triangle_takes_as_few_calls_at_any_size(monkeypatch):
             gradient(random(n, n, seed=2))
         counts.append(len(calls))
     assert counts[1] == counts[0] < 5
+
+
+def triangle(x):
+    return sum(x[:i] @ x[:i] for i in range(1, len(x)))
+
+
+def test_an_infinity_of_the_auxiliary_data_may_pass_through_a_tape(tapes):
+    def fn(x):
+        with np.errstate(all="ignore"):
+            note = np.log(x - x[0])
+        sums, total = np.cumsum(x), 0.0
+        for i in range(1, len(x)):
+            total, note = total + sums[:i] @ x[:i], note + x[i]
+        return total, note
+
+    gradient = mpiad.grad(fn, has_aux=True, jit=True)
+    first, *later = (gradient(np.linspace(0.1, 0.9, 60))[0] for _ in range(3))
+    np.testing.assert_allclose(later, [first] * 2)
+    assert tapes
+    assert mpiad.stats(gradient).recorded == 1
+
+
+@pytest.mark.parametrize(
+    "root", [lambda x: (x**4) ** 0.25, lambda x: (x**4 * x**4) ** 0.125], ids=["one", "product"]
+)
+def test_a_replay_meets_the_kink_of_the_root_of_a_power(root, tapes):
+    def fn(x):
+        return triangle(x) + np.sum(root(x[:2]))
+
+    x, gradient = random(60), mpiad.grad(fn)
+    gradient(x), gradient(x)
+    x[:2] = 0
+    np.testing.assert_allclose(abs(gradient(x)[:2]), 1, rtol=1e-6)
+    assert tapes
+
+
+def test_slopes_near_the_ends_of_their_domains(tapes, all_joined):
+    gradient = mpiad.grad(lambda x: np.sum(np.arcsin(x[:2]) + 1e-30 * np.log(x[2:])))
+    gradient(random(4) / 9)
+    near = 1 - 2.0**-27
+    expected = [(2.0**-27 * (1 + near)) ** -0.5] * 2 + [1e280] * 2
+    np.testing.assert_allclose(gradient(np.repeat([near, 1e-310], 2)), expected, rtol=1e-12)
+    assert tapes
+    assert mpiad.stats(gradient).recorded == 1
+
+
+def rolled_by_nothing(a):
+    a, total = a * a, 0.0
+    for i in range(3):
+        old = a.copy()
+        a[i] = np.sin(a[i - 1])
+        total = total + np.roll(old, 0, 0)[i] @ np.roll(old[::-1], 0, 0)[i]
+    return total
+
+
+def with_many_axes(x):
+    a = np.sin(x)
+    for i in range(40):
+        a[(i % 2,) * 10] = a[(0,) * 9 + (1,)] * x[(1,) * 10] / 9
+    return weighted(np.stack([a[(i % 2,) * 2] * i for i in range(12)]))
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize(
+    ("fn", "shape"), [(rolled_by_nothing, (16, 64)), (with_many_axes, (2,) * 10)]
+)
+def test_parts_with_no_elements_or_too_many_axes(fn, shape, all_joined):
+    assert_replays(fn, shape)
+
+
+def mostly_unchanged(x):
+    """It is cheaper to undo its writes than to save what it reads."""
+    a = x * x
+    for i in range(12):
+        a[i : i + 2] = a @ a + x[:2]
+    return weighted(a)
+
+
+def test_a_pullback_that_was_interrupted(monkeypatch, all_joined):
+    x, library = random(200) / 9, native.library()
+    expected, pullback = mpiad.grad(mostly_unchanged)(x), mpiad.vjp(mostly_unchanged, x)[1]
+
+    def interrupted(*args, run=library.mpiad_arrays_run):
+        run(*args)
+        raise KeyboardInterrupt  # Python acts on a signal when the native call returns.
+
+    for _ in range(2):
+        with monkeypatch.context() as patch:
+            patch.setattr(library, "mpiad_arrays_run", interrupted)
+            with pytest.raises(KeyboardInterrupt):
+                pullback(1.0)
+        np.testing.assert_allclose(pullback(1.0)[0], expected, rtol=1e-12)
+
+
+MASKS = np.random.default_rng(0).random((200, 10_000)) < 0.5
+
+
+def with_many_masks(x):
+    for mask in MASKS:
+        x = np.where(mask, x, x[::-1] / 2)
+    return x @ x
+
+
+def repeating_its_work(x):
+    total = np.zeros(9000)
+    for i in [*range(200)] * 2:
+        total = total / 2 + (x[i : i + 9000] + x[:9000])
+    return total @ total
+
+
+def reading_a_transpose_in_many_tapes(x):
+    a = np.cumsum(np.outer(x, x / 400), 0).T.copy()
+    for _ in range(10):
+        x = np.cumsum(x) / 400
+        for i in range(1, 40):
+            x = x / 2 + a[i, :i] @ x[:i] / 99
+    return x @ x
+
+
+@pytest.mark.parametrize(
+    ("fn", "n"),
+    [
+        (with_many_masks, 10_000),
+        (repeating_its_work, 10_000),
+        (reading_a_transpose_in_many_tapes, 400),
+    ],
+)
+def test_tapes_keep_to_the_budget(fn, n, tapes):
+    x, gradient = random(n), mpiad.grad(fn, memory=8e6)
+    first = gradient(x)
+    tracemalloc.start()
+    try:
+        gradient(x)
+        tracemalloc.reset_peak()
+        later = gradient(x)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    np.testing.assert_allclose(later, first)
+    assert peak < 8e6
+    assert tapes
+
+
+def test_recordings_make_room_for_the_tapes_of_another(monkeypatch, tapes):
+    monkeypatch.setattr(cache, "memory_share", lambda: 4e5)
+    gradient = mpiad.grad(triangle)
+    for n in (60, 60, 300, 60):
+        gradient(random(n))
+    assert mpiad.stats(gradient).recorded == 2
+    for n in (300, 60):
+        gradient(random(n))
+    assert len(tapes) == 2
+    assert mpiad.stats(gradient).recorded == 3

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from mpiad.abi import ARRAY_AXES, SCALAR_OPERATIONS
+from mpiad.abi import SCALAR_OPERATIONS
 from mpiad.execute.arrays import complex_numbers
-from mpiad.execute.arrays.writing import Operand, Parts, Writer
+from mpiad.execute.arrays.writing import Operand, Parts, Writer, fits_a_row
 from mpiad.execute.interpreter.code import Code, Instruction, Memory
 from mpiad.execute.interpreter.windows import Window
 
+_WRITES = "write", "write_part"
 _REALS = {"absolute", "imag", "real", "to_pairs"}  # They make real arrays of complex ones.
-_LARGEST = 2**31 - 1  # Elements in an array, since the table has 32 bits for a position.
 
 
 def can_be_written(code: Code) -> bool:
@@ -25,7 +25,7 @@ def can_be_written(code: Code) -> bool:
     return (
         all(map(_has_a_rule, code.instructions))
         and all(x.dtype.kind in "biu" or x.dtype.char in "dD" for x in code.variables)
-        and all(2 * x.size <= _LARGEST and x.ndim < ARRAY_AXES for x in code.variables)
+        and all(fits_a_row(x.shape) for x in code.variables)
     )
 
 
@@ -34,6 +34,8 @@ def _has_a_rule(instruction: Instruction) -> bool:
     if instruction.message:
         return bool(instruction.message.prepared)
     if not form or dtype.kind in "iu":
+        return False
+    if form.kind in _WRITES and not fits_a_row(form.detail[0].frame):
         return False
     if _is_complex(instruction):
         return complex_numbers.has_a_rule(form.kind) and (dtype.kind == "c" or form.kind in _REALS)
@@ -128,8 +130,10 @@ def _integer_power(writer: Writer, instruction: Instruction, x: Operand) -> Oper
     def multiplied(times: int) -> Operand:
         if times == 1:
             return x
-        half = writer.apply("square", x.shape, multiplied(times // 2))
-        return writer.apply("multiply", x.shape, half, x) if times % 2 else half
+        root = multiplied(times // 2)
+        # The slope of a square would clear a NaN, and hide the kink of `(x**4) ** 0.25`.
+        even = writer.apply("multiply", x.shape, root, root)
+        return writer.apply("multiply", x.shape, even, x) if times % 2 else even
 
     # The slope of a reciprocal would leave the range of floats sooner than that of the power.
     exponent = _detail(instruction)
@@ -222,7 +226,7 @@ _ELEMENTWISE = {*SCALAR_OPERATIONS, "equal", "less", "less_equal", "not_equal", 
 _RULES: dict[str, Callable[..., Operand]] = {
     **{name: partial(_applied, name) for name in _ELEMENTWISE - {"remainder"}},
     **dict.fromkeys(("box", "part"), _box),
-    **dict.fromkeys(("write", "write_part"), _write),
+    **dict.fromkeys(_WRITES, _write),
     **dict.fromkeys(("scatter", "add_at"), _scatter),
     "broadcast": lambda writer, each, x: writer.window(x).broadcast(each.result.shape),
     "cast": lambda writer, each, x: writer.window(x),

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,13 @@ import numpy as np
 from mpiad.execute import choosing
 from mpiad.execute.arrays import complex_numbers
 from mpiad.execute.arrays.tape import ArrayTape
-from mpiad.execute.arrays.writing import Writer
+from mpiad.execute.arrays.writing import Writer, fits_a_row
 from mpiad.execute.block import Link, OnATape
 from mpiad.typing import Array, Shape
 
 # In all of a chain's tapes. A row and its steps take about so many bytes for good.
 _MOST_ROWS, _BYTES_A_ROW = 250_000, 500
-_SHARE_OF_BUDGET = 0.25  # For those.
+_SHARE_OF_BUDGET = 0.25  # For those, and for the masks and positions that the rows name.
 # A long run becomes several tapes, each of so many nanoseconds, or so many for each element that
 # they may have to pass on. Their memory then comes in pieces, and progress is shown between them.
 _LONGEST, _FOR_EACH_PASSED = 20e6, 200
@@ -38,10 +39,10 @@ class Joining:
         last_use = {slot: number for number, link in enumerate(links) for slot in link.inputs}
         last_use |= dict.fromkeys(outputs, len(links))
         joined: list[Link] = []
-        room, end = min(_MOST_ROWS, _SHARE_OF_BUDGET * budget / _BYTES_A_ROW), 0
+        room, end = _SHARE_OF_BUDGET * budget, 0
         forms = list(map(self._on_a_tape, links))
         # So many rows are mostly those of a loop, which is better compiled.
-        if sum([form.rows for form in forms if form]) > room:
+        if sum([form.rows for form in forms if form]) > min(_MOST_ROWS, room / _BYTES_A_ROW):
             return list(links)
         results = (slot for link in links for slot in link.results)
         largest = max([math.prod(self.types[slot][0]) for slot in results], default=0)
@@ -58,12 +59,16 @@ class Joining:
                 gain = sum([form.gain for form in forms[start:end] if form])
                 if choosing.repays_joining(gain, passed):
                     run = [self._as_one(run, given)]
+                    if (room := room - run[0].block.nbytes) < 0:
+                        return list(links)
             joined += run
         return joined
 
     def _on_a_tape(self, link: Link) -> OnATape | None:
         """What the link would be on a tape, if it can be on one and gains by that."""
         if (form := link.block.on_an_array_tape) is None or form.gain <= 0:
+            return None
+        if not self._too_large.isdisjoint([*link.inputs, *link.results]):
             return None
         types, chars = self.types, form.floats + "?"
         takes = all(
@@ -73,6 +78,10 @@ class Joining:
         # An integer that it gives is a request.
         chars += "i" * bool(link.block.comms)
         return form if takes and all(types[n][1].char in chars for n in link.results) else None
+
+    @cached_property
+    def _too_large(self) -> set[int]:
+        return {slot for slot, (shape, _) in enumerate(self.types) if not fits_a_row(shape)}
 
     def _as_one(self, run: list[Link], given: list[int]) -> Link:
         """One link for a run, which fills the slots `given`."""
@@ -92,8 +101,8 @@ class Joining:
             complex_numbers.leaving(writer, values[slot]) if dtype.kind == "c" else values[slot]
             for slot, (_, dtype) in zip(given, outputs)
         ]
-        blocks = list(dict.fromkeys([link.block for link in run]))
-        block = ArrayTape(writer.finish(ends), inputs, outputs, blocks)
+        tape = writer.finish(ends)
+        block = ArrayTape(tape, dict(zip(taken, inputs)), dict(zip(given, outputs)), run)
         return Link(block, tuple(taken), given)
 
 

@@ -2,16 +2,16 @@
 
 import ctypes
 import weakref
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from functools import cache
 from itertools import compress
+from typing import NamedTuple
 
 import numpy as np
 
 from mpiad.compat.numpy import DATA_FIELD
 from mpiad.execute.arrays.writing import WrittenTape
-from mpiad.execute.block import Block, Flags, ForwardBackward, InPlace
+from mpiad.execute.block import Block, Flags, ForwardBackward, InPlace, Link
 from mpiad.execute.cotangents import Cotangent, owned, wide
 from mpiad.runtime import native, requests
 from mpiad.transform import Care, Replication, Tail
@@ -21,7 +21,7 @@ _Type = tuple[Shape, np.dtype]
 
 _DOUBLE = np.dtype(float)
 _SPARE = 8  # Doubles, with which the native library aligns its memory.
-_FORWARD, _BACKWARD, _AGAIN = range(3)  # The steps of a `Plan` in native/array_plan.cc.
+_STEPS_TO_ROWS = 3  # A plan takes about so many times the memory of its rows.
 _UNUSED = np.empty(0)
 _ONLY_RECORDED = "the analyses read the blocks that were recorded"
 
@@ -37,21 +37,31 @@ class _Request(ctypes.Structure):
 
 
 class ArrayTape(Block):
-    """A written tape, with inputs and outputs of these types.
+    """A written tape, whose inputs and outputs have these slots and types.
 
-    It stands for the `blocks`, which own what its messages refer to.
+    It stands for the `links`, whose blocks own what its messages refer to.
     """
 
     def __init__(
-        self, tape: WrittenTape, inputs: list[_Type], outputs: list[_Type], blocks: list[Block]
+        self,
+        tape: WrittenTape,
+        inputs: Mapping[int, _Type],
+        outputs: Mapping[int, _Type],
+        links: Sequence[Link],
     ) -> None:
-        self._inputs = len(inputs)
-        self._blocks = blocks
-        self._plan = cache(lambda *flags: _Plan(tape, inputs, outputs, *flags).sweeps())
-        self.comms = list(dict.fromkeys(comm for block in blocks for comm in block.comms))
+        self._inputs, self._outputs, self._links = inputs, outputs, links
+        types = list(inputs.values()), list(outputs.values())
+        self._plan = cache(lambda *flags: _Plan(tape, *types, *flags).sweeps())
+        self.comms = list(dict.fromkeys(comm for link in links for comm in link.block.comms))
+        self.nbytes = sum([x.nbytes for x in tape]) + _STEPS_TO_ROWS * tape.rows.nbytes
 
     def useful(self, seeded: Flags) -> Flags:
-        return (any(seeded) or bool(self.comms),) * self._inputs
+        # Any other input would get a cotangent of zero, which an infinite slope turns into NaN.
+        useful = set(compress(self._outputs, seeded))
+        for block, inputs, results in reversed(self._links):
+            flags = block.useful(tuple([slot in useful for slot in results]))
+            useful.update(compress(inputs, flags))
+        return tuple([slot in useful for slot in self._inputs])
 
     def replication(
         self, inputs: tuple[Replication, ...], members: tuple[int, ...]
@@ -70,11 +80,10 @@ class ArrayTape(Block):
         return sweeps._replace(forward=lambda tape, given: sweeps.forward(0, given))
 
 
-@dataclass
-class _Kept:
+class _Kept(NamedTuple):
     memory: np.ndarray
-    inputs: list[np.ndarray]  # Those that are still needed.
-    is_spent: bool = False  # Whether a backward sweep has undone the writes to the memory.
+    # Those that are still needed, as they were given. As doubles, a mask would be much larger.
+    inputs: list[Array]
 
 
 class _Plan:
@@ -108,21 +117,26 @@ class _Plan:
     def sweeps(self) -> ForwardBackward:
         held = [*compress(range(len(self._reads)), self._reads)]
         in_place = InPlace((), held, range(len(self._seeded)))
-        size = _DOUBLE.itemsize * self._needs.kept
-        return ForwardBackward(self._forward, self._backward, self._reads, size, None, in_place)
+        return ForwardBackward(
+            self._forward,
+            self._backward,
+            self._reads,
+            residual_bytes=_DOUBLE.itemsize * self._needs.kept,
+            in_place=in_place,
+            scratch_bytes=_DOUBLE.itemsize * self._needs.scratch,
+            needs_c_order=True,
+        )
 
     def _forward(self, tape: TapeNumber, given: list[Array]) -> tuple[list[np.ndarray], _Kept]:
         inputs = [_dense(x, dtype) for x, (_, dtype) in zip(given, self._inputs)]
         outputs = [np.empty(shape, wide(dtype)) for shape, dtype in self._outputs]
         memory = np.empty(self._needs.kept + _SPARE)
-        self._run(_FORWARD, tape, memory, [*inputs, *outputs])
-        kept = _Kept(memory, [x if flag else _UNUSED for x, flag in zip(inputs, self._reads)])
+        self._run(tape, memory, [*inputs, *outputs], is_backward=False)
+        kept = _Kept(memory, [x if flag else _UNUSED for x, flag in zip(given, self._reads)])
         return [x.astype(dtype, copy=False) for x, (_, dtype) in zip(outputs, self._outputs)], kept
 
     def _backward(self, tape: TapeNumber, kept: _Kept, given: list[Cotangent]) -> list[Cotangent]:
-        if kept.is_spent:
-            self._run(_AGAIN, tape, kept.memory, [])
-        kept.is_spent = True
+        inputs = [_dense(x, dtype) for x, (_, dtype) in zip(kept.inputs, self._inputs)]
         remaining = iter(given)
         bars = [
             _dense(np.zeros(shape) if (bar := next(remaining)) is None else bar, dtype)
@@ -136,16 +150,16 @@ class _Plan:
         ]
         # The outputs and the constants' cotangent have their places, and are not touched.
         unused = [_UNUSED] * (len(bars) + 1)
-        self._run(_BACKWARD, tape, kept.memory, [*kept.inputs, *unused, *totals, *bars])
+        self._run(tape, kept.memory, [*inputs, *unused, *totals, *bars], is_backward=True)
         return [*compress(totals, self._active)]
 
     def _run(
-        self, sweep: int, tape: TapeNumber, memory: np.ndarray, others: list[np.ndarray]
+        self, tape: TapeNumber, memory: np.ndarray, others: list[np.ndarray], is_backward: bool
     ) -> None:
         bases = [memory, np.empty(self._needs.scratch + _SPARE), self._tape.constants, *others]
         holders = (ctypes.c_void_p * len(bases))(*map(id, bases))
         run = native.library().mpiad_arrays_run
-        if not run(self._handle, sweep, int(tape), holders, len(bases), DATA_FIELD):
+        if not run(self._handle, is_backward, int(tape), holders, len(bases), DATA_FIELD):
             requests.fail()
 
 

@@ -20,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mpiad.abi import ARRAY_OPERATIONS
+from mpiad.abi import ARRAY_AXES, ARRAY_OPERATIONS
 from mpiad.execute.interpreter.code import Variable
 from mpiad.execute.interpreter.parts import StridedBox
 from mpiad.execute.interpreter.windows import Window
@@ -34,6 +34,12 @@ _Prepared = Callable[..., tuple[bytes, bytes]]  # As in a `PostOrWait`.
 _NUMBERS = {name: number for number, name in enumerate(ARRAY_OPERATIONS)}
 _DOUBLE = np.dtype(float)
 _STRIDED = -1  # In place of the start of a view's positions in the table.
+_LARGEST = 2**31 - 1  # Doubles in a buffer, since the table has 32 bits for a position.
+
+
+def fits_a_row(shape: Shape) -> bool:
+    """Whether a row can name such an array, even a complex one with an axis for its parts."""
+    return len(shape) < ARRAY_AXES and 2 * math.prod(shape) <= _LARGEST
 
 
 class Parts(NamedTuple):
@@ -138,7 +144,8 @@ class Writer:
 
     def fill(self, part: Window, source: Operand) -> None:
         """Give a part of a new buffer its first values."""
-        self._add("given", part.shape, part, self._current(self.window(source)))
+        if 0 not in part.shape:  # The offset of an empty window may lie outside its buffer.
+            self._add("given", part.shape, part, self._current(self.window(source)))
 
     def summed(self, loop: Shape, kept: Shape, *factors: Window) -> Window:
         """The sum of one or two factors' products over `loop`, along the axes that `kept` has not.

@@ -145,10 +145,11 @@ class Traces:
 
     def keep(self, trace: Trace) -> None:
         """Put a trace first, and drop those for which there is no more room."""
-        room, kept = _SHARE_OF_MEMORY * memory_share(), [trace]
-        for other in self.kept[: _MOST_TRACES - 1]:
-            if other is not trace and sum(each.nbytes for each in kept) + other.nbytes <= room:
+        room, kept = _SHARE_OF_MEMORY * memory_share() - trace.nbytes, [trace]
+        for other in self.kept:
+            if other is not trace and len(kept) < _MOST_TRACES and other.nbytes <= room:
                 kept.append(other)
+                room -= other.nbytes
         self.kept = kept
 
     def drop(self, trace: Trace) -> None:
@@ -220,7 +221,7 @@ class _ServedCall:
             traces.misses = 0
             statistics.replayed = int(not self._has_run)
             statistics.replayed_and_run = int(self._has_run)
-            traces.kept = [trace, *(other for other in traces.kept if other is not trace)]
+            traces.keep(trace)  # Its array tapes may be new, and need the room of others.
         elif self.invocation.is_traced:
             statistics.traced = 1
         else:

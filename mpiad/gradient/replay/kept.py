@@ -1,7 +1,7 @@
 """One recording that is kept, with all that must hold for it to stand for a later call."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -43,6 +43,10 @@ class Trace:
     replays: int = 0
     strays: int = 0  # How many calls in a row have tried it, and taken another path.
     is_joined: bool = False
+    nbytes: int = field(init=False)  # The memory that it holds.
+
+    def __post_init__(self) -> None:
+        self._weigh()
 
     @staticmethod
     def of(
@@ -62,9 +66,11 @@ class Trace:
         kept.inputs = _on_the_device(kept)
         return Trace(number, signature, snapshot, testimony, kept)
 
-    @property
-    def nbytes(self) -> int:
-        return self.snapshot.nbytes + sum(x.nbytes for x in self.captured.inputs if x is not None)
+    def _weigh(self) -> None:
+        captured = self.captured
+        constants = sum(x.nbytes for x in captured.inputs if x is not None)
+        tapes = captured.program.nbytes + (captured.probe.chain.nbytes if captured.probe else 0)
+        self.nbytes = self.snapshot.nbytes + constants + tapes
 
     def difference(self, signature: object, survey: outside.Survey) -> tuple[str, list[int]]:
         """Why the trace does not stand for this call, or the empty string if it does.
@@ -111,9 +117,11 @@ class Trace:
             if captured.probe and (captured.probe.has_loops or captured.probe.has_ties):
                 captured.probe.join(given, budget)
             self.is_joined = True
+            self._weigh()
         if captured.as_one_jaxpr and (recording := captured.as_one_jaxpr(self.replays + 1)):
             self.captured = captured.with_program(recording)
             self.captured.inputs = _on_the_device(self.captured)
+            self._weigh()
 
     def replay(
         self,
