@@ -63,6 +63,8 @@ class Recording:
     in_blocks: "Callable[[], Recording] | None" = None
     # For blocks: adds to a lesson what the tape shows, once their sweep has passed the audit.
     teach: Callable[[Lesson], None] | None = None
+    # For replays: the same with masks that are computed, if it can have any. See `selectors.py`.
+    freed: "Callable[[], Recording | None] | None" = None
 
 
 class Pruned(NamedTuple):

@@ -21,6 +21,7 @@ import numpy as np
 from numpy import ndarray
 
 from mpiad.capture.decisions.log import Decisions
+from mpiad.capture.decisions.selectors import Selectors
 from mpiad.capture.dispatch.numbers import FLOATS, Numbers
 from mpiad.capture.memory.buffers import SCALAR_TYPES, TRACKED_DTYPES
 from mpiad.capture.memory.reach import reachable
@@ -100,6 +101,7 @@ class Session:
         if isinstance(self.tape, TapeWithCalls):
             self.tape.tracked = self.shadow.scalars
         self.decisions = Decisions(self.tape, may_redecide=not is_printed)
+        self.selectors: Selectors | None = None  # If the recording is to be replayed.
         # One jaxpr has no place for a flat stretch.
         self.numbers = Numbers(self.shadow, self.decisions, keeps_guards) if in_blocks else None
         self.log = Log(self.tape)
@@ -202,6 +204,8 @@ class Session:
                 raise Unsupported
             if buffer := self.shadow.find(array):
                 self.unguardable([buffer.value])
+            if self.selectors and (mask := self.selectors.taken(array)):
+                return mask
             if self.decisions.masks.known and (mask := self.decisions.masks.value(array)):
                 return mask
         return self.shadow.read_from(self.shadow.find(array), array)
@@ -272,7 +276,9 @@ class Session:
             self.decisions.masks.made(expected, value)
             # A guard on a single value is also where the tape is cut.
             if self.keeps_guards or not value.type[0]:
-                self._add_guard(_GUARD, (value, self.tape.constant(np.asarray(expected))))
+                node = self._add_guard(_GUARD, (value, self.tape.constant(np.asarray(expected))))
+                if self.selectors:
+                    self.selectors.guarded(expected, node)
 
     def tests_for_zero(self, thing: object, value: Value) -> None:
         """Note that the program's path depends on which entries are zero."""
@@ -286,11 +292,12 @@ class Session:
         if causes:
             self._add_guard(Op(tape_ops.failing_guard), causes)
 
-    def _add_guard(self, op: Op, inputs: Sequence[Value]) -> None:
+    def _add_guard(self, op: Op, inputs: Sequence[Value]) -> Node:
         node, lines = self.tape.add(op, inputs), self.shown_lines
         # The tape's site may still be that of an earlier line.
         if lines and node.site[:2] in lines and user_site()[:2] in lines:
             self.shown_guards.append(node)
+        return node
 
     def depends_on(self, things: Iterable[object], site: Site) -> None:
         """Note that the program's path depends on these things in a way that no guard describes."""

@@ -90,7 +90,7 @@ class Captured:
     # How many of a recording's inputs each call gives: the leaves, and a witness's variables.
     given: int = 0
     kinds: Sequence[type] = ()  # Those of a recording's `outputs`.
-    # The next seven are as in a `Recording`.
+    # The next eight are as in a `Recording`.
     guarded: int = 0
     watched: int | None = None
     has_guards: bool = False
@@ -98,6 +98,7 @@ class Captured:
     printable: Callable[[], Recording] | None = None
     in_blocks: Callable[[], Recording] | None = None
     teach: Callable[[Lesson], None] | None = None
+    freed: Callable[[], Recording | None] | None = None
     arrivals: Arrivals | None = None  # As in a `Recording`, until a sweep has used them.
     itinerary: Itinerary | None = None  # As in a `Recording`.
     muting: Muting = Muting.ALL  # The most that is worth a try.
@@ -125,7 +126,15 @@ class Captured:
             printable=recording.printable,
             in_blocks=recording.in_blocks,
             teach=recording.teach,
+            freed=recording.freed,
         )
+
+    def for_replays(self) -> "Captured":
+        """The form that is to be kept, in which the masks that only select are computed."""
+        if not (recording := self.freed and self.freed()):
+            return replace(self, freed=None)
+        freed = self.with_program(recording)
+        return replace(freed, probe=recording.probe, guarded=recording.guarded)
 
 
 def private_twins(group: Group, used: list[Communicator]) -> dict[Communicator, Communicator]:

@@ -40,7 +40,7 @@ def find_frozen(
 
 def count_guarded(entries: Sequence[Node | Marker]) -> int:
     """How many elements of masks and indices must stay as they are, on a pruned tape."""
-    guarded = (x.inputs[1] for x in entries if type(x) is Node and x.op.function is tape_ops.guard)
+    guarded = (x.inputs[2] for x in entries if type(x) is Node and x.op.function is tape_ops.guard)
     return sum(math.prod(value.type[0]) for value in guarded if value.type[0])
 
 

@@ -129,7 +129,11 @@ def stopped(x: Array) -> Array:
 
 @jax.jit
 def guard(holds: Array, value: Array, expected: Array) -> Array:
-    """Whether all guards so far hold: the program still takes the branches that were recorded."""
+    """Whether all guards so far hold: the program still takes the branches that were recorded.
+
+    One number may be expected of all entries.
+    """
+    expected = expected if np.ndim(expected) else jnp.broadcast_to(expected, np.shape(value))
     return holds & jnp.array_equal(value, expected, equal_nan=True)
 
 

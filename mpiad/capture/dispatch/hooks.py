@@ -14,7 +14,7 @@ While integers have a lineage, an operator goes to `integers` first, which calls
 
 import operator
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from gc import get_count
@@ -272,6 +272,25 @@ def truth(value: T, site: int) -> T:
         _numbers.decided(bool, (value,), site)
     elif _session is not None and type(value) not in (bool, np.bool_):
         operators.truth(_session, value, SITES[site])
+    return value
+
+
+def mask(value: T, operation: str, parts: int, key: Hashable, site: int) -> T:
+    """Note a result that can do nothing but select, if it is a mask."""
+    if _session is not None and _session.selectors:
+        _session.selectors.made(value, operation, key, parts)
+    return value
+
+
+def part_of_a_mask(value: T, key: Hashable, number: int, site: int) -> T:
+    if _session is not None and _session.selectors:
+        _session.selectors.part(value, key, number)
+    return value
+
+
+def selecting(value: T, site: int) -> T:
+    if _session is not None and _session.selectors:
+        _session.selectors.selecting(value, SITES[site])
     return value
 
 

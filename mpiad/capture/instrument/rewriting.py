@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from types import EllipsisType
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from mpiad.capture.instrument import rescaling
+from mpiad.capture.instrument import mask_uses, rescaling
 
 N = TypeVar("N", bound=ast.AST)
 # How a target unpacks: None if it does not, or else an entry for each element, `...` if starred.
@@ -59,17 +59,17 @@ def instrument(tree: ast.Module, register_site: Callable[[int, str], int]) -> as
 
     `register_site(line, variable)` gives the number that hooks are called with.
     """
-    instrumenter = _Instrumenter(register_site)
+    instrumenter = _Instrumenter(register_site, mask_uses.find(tree))
     places = list(_places(tree))
     for node, *_ in places:
         instrumenter.survey(node)
     for node, parent, field, index in reversed(places):
-        if rewrite := getattr(instrumenter, type(node).__name__, None):
-            new = rewrite(node)
-            if index is None:
-                setattr(parent, field, new)
-            else:
-                getattr(parent, field)[index : index + 1] = new if isinstance(new, list) else [new]
+        rewrite = getattr(instrumenter, type(node).__name__, None)
+        new = instrumenter.noting_masks(node, rewrite(node) if rewrite else node)
+        if new is not node and index is None:
+            setattr(parent, field, new)
+        elif new is not node and index is not None:
+            getattr(parent, field)[index : index + 1] = new if isinstance(new, list) else [new]
     return tree
 
 
@@ -161,8 +161,9 @@ class _Instrumenter:
     the node's children have been replaced.
     """
 
-    def __init__(self, register_site: Callable[[int, str], int]) -> None:
+    def __init__(self, register_site: Callable[[int, str], int], masks: mask_uses.MaskUses) -> None:
         self._register_site = register_site
+        self._masks = masks
         self._variables: dict[ast.AST, str] = {}  # For the expressions whose result gets a name.
         # The nodes that get no hook: methods being called, augmented targets, links of long chains.
         self._plain: set[ast.AST] = set()
@@ -221,6 +222,21 @@ class _Instrumenter:
             for arg in (*args, site)
         ]
         return _at(at, ast.Call(function, arguments, []))
+
+    def noting_masks(self, node: Any, new: Any) -> Any:
+        """What replaces a node, in the hooks that it needs if it is a mask that only selects."""
+
+        def key(whole: ast.expr) -> tuple[int | None, ...]:
+            return whole.lineno, whole.col_offset, whole.end_lineno, whole.end_col_offset
+
+        masks = self._masks
+        if made := masks.made.get(node):
+            new = self._hook("mask", node, new, *made, key(node))
+        if place := masks.parts.get(node):
+            new = self._hook("part_of_a_mask", node, new, key(place[0]), place[1])
+        if consumer := masks.selecting.get(node):
+            new = self._hook("selecting", consumer, new)
+        return new
 
     # Operators
 

@@ -242,7 +242,7 @@ def _dense_product(
 
 
 def _guard(code: Code, earlier: Variable, value: Variable, expected: Variable) -> Variable:
-    is_of_a_mask = value.dtype == bool and value.shape == expected.shape
+    is_of_a_mask = value.dtype == bool and expected.shape in (value.shape, ())
     operands, form = (earlier, value, expected), _GUARD if is_of_a_mask else None
     return code.emit(_holds, operands, (), _BOOLEAN, work=value.size // 4, form=form)
 
@@ -250,6 +250,8 @@ def _guard(code: Code, earlier: Variable, value: Variable, expected: Variable) -
 def _holds(earlier: ndarray, value: ndarray, expected: ndarray) -> np.bool_:
     if not value.shape and not expected.shape and value == expected:  # As most guards are.
         return np.bool_(earlier)
+    if value.dtype == bool and not expected.shape:
+        return earlier & (value.all() if expected else ~value.any())  # type: ignore[no-any-return]
     is_equal = np.array_equal(value, expected) or np.array_equal(value, expected, equal_nan=True)
     return earlier & np.bool_(is_equal)
 

@@ -269,5 +269,5 @@ def where(code: Code, condition: Variable, a: Variable, b: Variable) -> Variable
 
         return Pull(chosen, (condition.slot,))
 
-    form = _WHERE if a.is_inexact else None
+    form = _WHERE if a.dtype.kind in "fcb" else None
     return code.emit(np.where, (condition, a, b), shape, a.dtype, pull, form=form)

@@ -236,9 +236,10 @@ class _ServedCall:
             traces.obstacle = evaluation.doubt or traces.obstacle
             if self._made and not evaluation.doubt:
                 evaluation.captured.may_meet_kinks = evaluation.has_moved
-                traces.keep(self._made(evaluation.captured))
+                traces.keep(self._made(evaluation.captured.for_replays()))
                 # Or the first replay would stop to search this recording's objects, twice.
                 self.until_dropped.callback(catch_up)
+            evaluation.captured.freed = None  # It holds the tape, and a pullback may live long.
         if self._reason:
             statistics.reasons[self._reason] += 1
 

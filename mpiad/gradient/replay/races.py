@@ -42,6 +42,6 @@ def resolved(group: Group, invocation: Invocation, captured: Captured) -> Captur
     first, second = results(lambda x: np.full_like(x, np.nan)), results(lambda x: x + 1)
     if all(group.gather(bool(first[-1]) and all(map(np.array_equal, first, second)))):
         losses = [None if n in races else x for n, x in enumerate(captured.losses)]
-        return dataclasses.replace(captured, losses=losses, as_one_jaxpr=None)
+        return dataclasses.replace(captured, losses=losses, as_one_jaxpr=None, freed=None)
     site = next((race.site for race in races.values()), None)
     return dataclasses.replace(captured, unguardable=captured.unguardable or site)
