@@ -295,6 +295,36 @@ def python_loops(sweeps=50):
     return charge_energy, (uniform(-1, 2, rows, columns), 1.3)
 
 
+def upwind(steps=600):
+    """Burgers' equation, whose masks change with every input."""
+
+    def energy(start):
+        u = start.copy()
+        for _ in range(steps):
+            exchange(u)
+            c = u[INNER]
+            is_forward = c > 0
+            across = np.where(is_forward, c - u[1:-1, :-2], u[1:-1, 2:] - c)
+            along = np.where(is_forward, c - u[:-2, 1:-1], u[2:, 1:-1] - c)
+            c += 0.02 * laplacian(u) - 0.1 * c * (across + along)
+        return comm.allreduce(np.sum(u[INNER] ** 2))
+
+    return energy, (uniform(-1, 1, 90, 110),)
+
+
+def orthogonalising(columns=150):
+    """Gram-Schmidt on rows that are spread over the ranks. Every pass has new shapes."""
+
+    def skewness(vectors):
+        q = vectors.copy()
+        for j in range(columns):
+            q[:, j] -= q[:, :j] @ comm.allreduce(q[:, j] @ q[:, :j])
+            q[:, j] /= np.sqrt(comm.allreduce(q[:, j] @ q[:, j]))
+        return comm.allreduce(np.sum(q**3))
+
+    return skewness, (uniform(-1, 1, 2500, columns),)
+
+
 def printing(steps=400):
     """Gray-Scott patterns, with a line of diagnostics every 20 steps and a snapshot on disk every
     100.
@@ -365,4 +395,5 @@ PROGRAMS = [
     spectral,
     unstructured,
 ]
-PROGRAMS += [particles, plasma, training, python_loops, printing, solver_object]
+PROGRAMS += [particles, plasma, training, python_loops, upwind, orthogonalising]
+PROGRAMS += [printing, solver_object]

@@ -348,6 +348,8 @@ def test_results_that_are_not_shared_are_still_an_error(at_once):
 
 
 LIBRARY = """
+import contextlib, threading
+
 def zap(is_on):
     work[: int(is_on)] = 0
 
@@ -357,7 +359,28 @@ class Thing:
 def steps():
     while True:
         zap((yield))
+
+@contextlib.contextmanager
+def afterwards(is_on):
+    yield
+    zap(is_on)
+
+def on_a_thread(is_on):
+    start, end = threading.Event(), threading.Event()
+    threading.Thread(target=lambda: (start.wait(), zap(is_on), end.set())).start()
+    return start, end
 """
+
+
+def in_a_context(library, is_on):
+    with library.afterwards(is_on):
+        pass
+
+
+def by_a_thread(library, is_on):
+    start, end = library.on_a_thread(is_on)
+    start.set()
+    end.wait()
 
 
 @pytest.mark.parametrize(
@@ -368,6 +391,8 @@ def steps():
         lambda library, is_on: library.thing[is_on],
         lambda library, is_on: library.generator.send(is_on),
         lambda library, is_on: library.thing + is_on,
+        in_a_context,
+        by_a_thread,
     ],
 )
 def test_a_write_by_foreign_code_in_a_later_call_is_noticed(write, at_once, monkeypatch):

@@ -128,7 +128,10 @@ def intercept(session: Session, swap: sources.CodePatcher, target: Any, site: Si
     intercepted = functools.partial(run, session, swap, site, function, handler, *bound)
     is_unknown = handler is unknown.call_unknown
     may_be_foreign = session.shadow.residuals and (is_unknown or registry.is_registered(function))
-    if may_be_foreign and not keeps_nothing(package_of(function)):
+    # While the program waits, a library's thread may run.
+    if may_be_foreign and (
+        not keeps_nothing(package_of(function)) or _may_synchronise(function, site)
+    ):
         intercepted = functools.partial(foreign.watched, session, intercepted)
     if is_unknown and threads.are_any(session) and _may_synchronise(function, site):
         return threads.synchronising(session, intercepted, bound, site)

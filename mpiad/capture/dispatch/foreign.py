@@ -6,6 +6,7 @@ sweep. So while one is made, all tracked arrays are compared around each piece o
 a change has the tape cut into blocks after all.
 """
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable
@@ -23,6 +24,7 @@ P = ParamSpec("P")
 
 # Comparing so many bytes for each entry of the tape costs about what unwinding saves.
 _BYTES_AN_ENTRY, _SPARE_BYTES = 1 << 17, 1 << 26
+_OF_A_GENERATOR = contextlib._GeneratorContextManager
 
 
 def is_foreign(thing: object) -> bool:
@@ -30,6 +32,8 @@ def is_foreign(thing: object) -> bool:
     kind: type = type(thing)
     if type(thing) is GeneratorType and (frame := thing.gi_frame):
         return _is_foreign_package(str(frame.f_globals.get("__name__")).partition(".")[0])
+    if isinstance(thing, _OF_A_GENERATOR):
+        return is_foreign(thing.gen)
     return _is_foreign_class(kind)
 
 

@@ -294,6 +294,13 @@ def selecting(value: T, site: int) -> T:
     return value
 
 
+def managed(manager: T, site: int) -> T:
+    """Note the context manager of a `with`."""
+    if _session is not None:
+        foreign.meets(_session, manager)
+    return manager
+
+
 def pinned(value: T, site: int) -> T:
     """Note an operand of a comparison that no guard describes."""
     if _session is not None:

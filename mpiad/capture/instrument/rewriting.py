@@ -397,6 +397,7 @@ class _Instrumenter:
 
     def With(self, node: ast.With) -> ast.stmt:
         for item in node.items:
+            item.context_expr = self._hook("managed", node, item.context_expr)
             if item.optional_vars and (pattern := _pattern(item.optional_vars)):
                 item.context_expr = self._hook("entered", node, item.context_expr, pattern)
         return node
