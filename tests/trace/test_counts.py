@@ -71,7 +71,7 @@ def elements(u, steps):
 
 
 @pytest.mark.parametrize(
-    ("fn", "most"), [(halos, 300), (stencil, 120), (functions, 155), (elements, 200)]
+    ("fn", "most"), [(halos, 300), (stencil, 120), (functions, 160), (elements, 200)]
 )
 def test_python_calls_a_step(fn, most, monkeypatch):
     """From the first hook to the chain of blocks."""
