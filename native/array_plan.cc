@@ -31,6 +31,7 @@
 #include <vector>
 
 #include "array_steps.h"
+#include "interrupts.h"
 
 namespace mpiad::arrays {
 namespace {
@@ -624,8 +625,12 @@ int mpiad_arrays_run(void* given, int is_backward, int tape, char** holders, int
     if (n < kCallers) holders[n] += -reinterpret_cast<std::uintptr_t>(holders[n]) % (8 * kLine);
   }
   auto& plan = *static_cast<Plan*>(given);
-  const Surroundings surroundings{reinterpret_cast<double* const*>(holders), plan.table,
-                                  plan.marks.data(), plan.calls, tape};
+  const Surroundings surroundings{reinterpret_cast<double* const*>(holders),
+                                  plan.table,
+                                  plan.marks.data(),
+                                  plan.calls,
+                                  tape,
+                                  Interrupts()};
   // This is one call with the sweep, since Python may be interrupted between any two.
   double& is_undone = *surroundings.bases[kKept];
   if (is_backward && is_undone != 0) Run(plan.again, surroundings);

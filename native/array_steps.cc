@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cstring>
+#include <string>
 
 #include "formulas.h"
+#include "interrupts.h"
 #include "packed.h"
 #include "scalars.h"
 
@@ -20,10 +22,16 @@ struct PreparedCall {
   Packed packed;
 };
 
-[[gnu::noinline]] bool Exchange(const Index* words, Index tape, void* data, double* request) {
+[[gnu::noinline]] bool Exchange(const Index* words, const Surroundings& surroundings, void* data,
+                                double* request) {
   const auto* call = reinterpret_cast<const PreparedCall*>(words);
   Packed packed = call->packed;
-  packed.tape = tape;
+  // A wait would miss a Ctrl-C that came before it, at which its peer may have left.
+  if (Interrupts() != surroundings.interrupts) {
+    Runtime::Get().KeepError(std::string(packed.site) + ": interrupted.");
+    return false;
+  }
+  packed.tape = surroundings.tape;
   packed.request = call->sign ? call->sign * static_cast<Index>(*request) : 0;
   packed.data = &data;
   const int result = [&] {
@@ -160,8 +168,7 @@ class Step {
         break;
       case Kernel::kMessage:
         const Index* call = surroundings_.calls + *end_++;
-        if (!Exchange(call, surroundings_.tape, FirstLine(0).first, FirstLine(1).first))
-          return nullptr;
+        if (!Exchange(call, surroundings_, FirstLine(0).first, FirstLine(1).first)) return nullptr;
     }
     return end_;
   }

@@ -48,10 +48,11 @@ struct Surroundings {
   const std::int32_t* table;
   std::uint8_t* marks;  // For the slots of flat tapes, whether a cotangent reaches them.
   const Index* calls;
-  Index tape;  // Of messages.
+  Index tape;      // Of messages.
+  int interrupts;  // Presses of Ctrl-C before the sweep.
 };
 
-// False if a message has failed, and the runtime then has the error.
+// False if a message has failed or was interrupted, and the runtime then has the error.
 bool Run(const std::vector<Index>& steps, const Surroundings& surroundings);
 
 }  // namespace mpiad::arrays

@@ -223,6 +223,37 @@ def test_ctrl_c_ends_a_wait_in_compiled_code_and_one_under_recording(run):
     ), output
 
 
+def test_ctrl_c_before_a_wait_on_an_array_tape_ends_that_wait(run):
+    body = """
+        import signal
+        from mpiad.execute import choosing
+        from mpiad.execute.arrays.tape import _Plan
+        choosing.gain_by_joining, choosing.repays_joining = lambda _: (1, 0), lambda *_: True
+        def f(x):
+            for _ in range(100 * rank):
+                x = np.sin(x)
+            return comm.allreduce(x @ x)
+        x, gradient, pids = np.ones(40_000) + rank, mpiad.grad(f), comm.allgather(os.getpid())
+        expected, _, sweep = gradient(x), gradient(x), _Plan._run
+        def pressed(*args, **options):
+            comm.Barrier()
+            if rank == 0:  # It leaves while rank 1 is still computing.
+                time.sleep(0.005)
+                os.kill(pids[1], signal.SIGINT)
+                raise KeyboardInterrupt
+            sweep(*args, **options)
+        _Plan._run = pressed
+        try:
+            gradient(x)
+        except KeyboardInterrupt:
+            _Plan._run = sweep
+            print("goes on:", np.allclose(gradient(x), expected), flush=True)
+        """
+    status, output = run(2, body)
+    assert status == 0, output
+    assert output.count("True") == 2, output
+
+
 def test_ranks_share_the_cores_and_finalize_waits_for_work_in_flight(run):
     body = """
         print(f"<{os.environ['PJRT_NPROC']}>")
