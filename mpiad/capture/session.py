@@ -148,6 +148,8 @@ class Session:
             elif kind is ndarray and not thing.dtype.hasobject:
                 if shadow.find(thing) or (masks.known and masks.owns(thing)):
                     return True
+                if self.selectors and self.selectors.is_selecting(thing):
+                    return True
             elif kind in _PASSIVE_TYPES:
                 continue
             elif kind is list or kind is tuple:

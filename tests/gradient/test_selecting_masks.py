@@ -61,7 +61,23 @@ def beside_a_wall(u):
     return weighted(np.where(is_up & (u < 0.3), np.sin(u), u * u), u * is_up)
 
 
-@pytest.mark.parametrize("fn", [upwind, limited, as_factors, clamped, beside_a_wall])
+def with_passive_values(u):
+    is_up = u > 0
+    return weighted(np.where(is_up, u, 0.0) + np.where(is_up, 2.0, 3.0) * u)
+
+
+def combined_with_passive_values(u):
+    is_up = u > 0
+    return weighted(u * is_up + u * (0.5 * (is_up & (u < 0.3))))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        *(upwind, limited, as_factors, clamped, beside_a_wall),
+        *(with_passive_values, combined_with_passive_values),
+    ],
+)
 def test_a_mask_that_only_selects_needs_no_new_recording(fn):
     assert recordings(fn) == 1
 
@@ -82,14 +98,17 @@ def by_another_name(u):
     return weighted(u * is_up) * len(other.nonzero()[0])
 
 
-def with_passive_values(u):
-    is_up = u > 0
-    return weighted(np.where(is_up, u, 0.0) + np.where(is_up, 2.0, 3.0) * u)
+def by_its_weights(u):
+    weights = 0.5 * (u > 0)
+    return weighted(u * weights) * len(weights.nonzero()[0])
 
 
-def combined_with_passive_values(u):
-    is_up = u > 0
-    return weighted(u * is_up + u * (0.5 * (is_up & (u < 0.3))))
+def with_weights_as_text(u):
+    return weighted(u * u) * str(1.0 * (u > 0)).count("1")
+
+
+def with_weights_in_a_message(u):
+    return weighted(u * comm.sendrecv(np.where(u > 0, 2.0, 3.0), comm.rank, source=comm.rank))
 
 
 def updating(u):
@@ -137,7 +156,8 @@ def through_locals(u):
 @pytest.mark.parametrize(
     "fn",
     [
-        *(counted, indexing, by_another_name, with_passive_values, combined_with_passive_values),
+        *(counted, indexing, by_another_name),
+        *(by_its_weights, with_weights_as_text, with_weights_in_a_message),
         *(updating, changed, in_a_closure, given_to_an_object, given_to_a_function, through_locals),
     ],
 )

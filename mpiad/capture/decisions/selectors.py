@@ -29,6 +29,11 @@ _ORDERINGS = {jnp.less, jnp.less_equal, jnp.greater, jnp.greater_equal}
 _NEARBY = 8  # The most entries that one operation adds to the tape.
 
 
+class FreedTape(NamedTuple):
+    entries: list[Node | Marker]
+    changing: list[Value]  # The passive values that its masks select, and so may change.
+
+
 class _Comparison(NamedTuple):
     node: Node
     tied: Value | None  # A constant that has the entries whose sides are equal, if any are.
@@ -111,6 +116,10 @@ class Selectors:
             selector.open_uses += 1
             self._waiting.setdefault(id(mask), []).append(site)
 
+    def is_selecting(self, mask: np.ndarray) -> bool:
+        """Whether an operation has to be recorded for this operand, even if the others are passive."""
+        return bool(self._waiting.get(id(mask)))
+
     def taken(self, mask: np.ndarray) -> Value | None:
         """The value of a mask for a recorded operation, if that is the one it is to select in."""
         if not (sites := self._waiting.get(id(mask))):
@@ -119,7 +128,7 @@ class Selectors:
         selector.taken.append((self._tape.position(), sites.pop()))
         return selector.recorded
 
-    def freed(self, entries: Sequence[Node | Marker]) -> list[Node | Marker] | None:
+    def freed(self, entries: Sequence[Node | Marker]) -> FreedTape | None:
         """The linked tape with computed masks, or None if it can have none."""
         consumers: dict[Node, _Selector] = {}
         guards: dict[Node, _Selector] = {}
@@ -138,7 +147,10 @@ class Selectors:
                     part.open_uses -= 1
         if not any(guard.is_active and each.comparison for guard, each in guards.items()):
             return None
-        return _Freeing(free, self._masks.switch).of(entries, guards, consumers)
+        changing = [value for node in consumers if not node.is_active for value in node.outputs]
+        return FreedTape(
+            _Freeing(free, self._masks.switch).of(entries, guards, consumers), changing
+        )
 
     def _consumer(self, value: Value, position: int, site: Site) -> Node | None:
         """The node that has taken a mask, if that is on the line of its use and does select."""
@@ -148,7 +160,7 @@ class Selectors:
                 selects = function is jnp.where or _elementwise(node) is jnp.multiply
                 is_inexact = all(x.type[1].kind in "fc" for x in node.outputs)
                 is_the_use = node.site[:2] == site[:2] and node.inputs.count(value) == 1
-                return node if selects and is_inexact and is_the_use and node.is_active else None
+                return node if selects and is_inexact and is_the_use else None
         return None
 
 
@@ -180,7 +192,7 @@ class _Freeing:
                 old, new = consumers[entry].recorded, self._value(consumers[entry])
                 inputs = [new if x is old else x for x in entry.inputs]
                 tape.entries.append(node := Node(entry.op, inputs, entry.outputs, entry.site))
-                node.is_active = True
+                node.is_active = entry.is_active
             else:
                 tape.entries.append(entry)
         return tape.flattened()
