@@ -1060,6 +1060,65 @@ def test_an_integer_that_is_printed_and_read_back_keeps_its_guard():
     assert [gradient(np.full(N, x))[0] for x in (1.0, 1.1, 2.0)] == [1, 1, 1 + N]
 
 
+def updates_an_item(x, model):
+    own = np.ones(N)
+    fields = {"own": own}
+    fields["own"] *= model.factor
+    return own
+
+
+def updates_an_appended_item(x, model):
+    own = np.ones(N)
+    fields = []
+    fields.append(own)
+    fields[0] *= model.factor
+    return own
+
+
+def lend(model, own):
+    model.history[:] = [own]
+
+
+def updates_an_item_of_a_store(x, model):
+    lend(model, own := np.ones(N))
+    model.history[0] *= model.factor
+    return own
+
+
+def writes_by_position(x, model):
+    own = np.ones(N)
+    _ = np.sqrt(model.factor, own)
+    return own
+
+
+def doubling(own):
+    while True:
+        own *= 2
+        yield
+
+
+def paces_a_generator(x, model):
+    steps = doubling(own := np.ones(N))
+    for step, _ in zip(range(int(2 * model.factor)), steps):
+        print(step)
+    return own
+
+
+@pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.parametrize(
+    "weights",
+    [
+        *(updates_an_item, updates_an_appended_item, updates_an_item_of_a_store),
+        *(writes_by_position, paces_a_generator),
+    ],
+)
+def test_a_statement_that_only_seems_to_show_is_compared(weights, jit):
+    model, x = Model(), np.ones(N)
+    gradient = with_mpiad(lambda x: weights(x, model), jit=jit)
+    for model.factor in (0.5, 0.5, 0.5, 4.0):
+        np.testing.assert_array_equal(gradient(x), weights(x, model))
+
+
 def test_a_class_that_the_function_calls_needs_no_second_recording():
     gradient = with_mpiad(lambda x: Model().dt)
     for _ in range(2):

@@ -35,6 +35,8 @@ class Mentions(NamedTuple):
     callees: frozenset[str]  # `aside` is right if none of these is the user's own function.
     stores: frozenset[str]  # And if none of these is read, or is `rebound`, in any function.
     rebound: frozenset[str]  # The outer names that may be given an object with another name.
+    updated: frozenset[str]  # The stores whose items it updates in place, as with `+=`.
+    holding: frozenset[str]  # The outer names that may be given an item with another name.
     called: frozenset[str]  # The names that it calls.
     touched: frozenset[int]  # The lines on which something is only shown.
     shown: frozenset[int]  # Those on which all is.
@@ -72,6 +74,8 @@ def of(filename: str, code: CodeType, distrusted: frozenset[str]) -> Mentions:
         frozenset(showing.callees),
         frozenset(showing.stores),
         frozenset(showing.rebound & {*outer, *attributes}),
+        frozenset(showing.updated),
+        frozenset(showing.holding & {*outer, *attributes}),
         frozenset(name_of(node.func) for node in nodes if isinstance(node, ast.Call)),
         frozenset(touched),
         frozenset(shown),

@@ -35,7 +35,10 @@ _MAKING = re.compile(
 _OPENING = re.compile(r"open|File")
 _TO_WRITE = re.compile(r"[wax][bt]?")
 _RETURNING_NONE = frozenset({"print", "append", "save", "savez", "savetxt"})
-_SEEING_LOCALS = frozenset({"locals", "vars", "dir", "suppress"})
+_SEEING_LOCALS = frozenset({"locals", "vars", "dir", "suppress", "eval", "query", "evaluate"})
+_COLLECTING = frozenset({"list", "dict", "deque"})  # What they make has the items it is given.
+# How many operands these take. One more is the array that NumPy is to write to.
+_OPERANDS = {"abs": 1, "sqrt": 1, "log10": 1, "isfinite": 1, "isnan": 1, "dot": 2, "round": 2}
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
@@ -57,9 +60,12 @@ class Showing:
         self.nodes = nodes = [node for definition in definitions for node in ast.walk(definition)]
         self.callees: set[str] = set()  # The names that are taken for a library's functions.
         self.stores: set[str] = set()
+        self.updated: set[str] = set()  # The containers whose items a shown statement updates.
         self._local, self._distrusted = local, distrusted
         # The names that may be given an object which has another name too.
         self.rebound = self._rebound()
+        # The containers that may be given such an object as an item.
+        self.holding = {name for node in nodes for name in _given_items(node)}
         shared = {name for x in nodes if isinstance(x, ast.Nonlocal) for name in x.names}
         is_open = any(map(_sees_assignments, nodes))
         self._sinks = set() if is_open else set(local) - set(outer) - shared
@@ -71,6 +77,7 @@ class Showing:
         shown = list(reads)
         while True:
             self.stores.clear()
+            self.updated.clear()
             remaining = []
             for unit in shown:
                 if self._only_shows(unit):
@@ -147,7 +154,7 @@ class Showing:
             case ast.Assign(targets, value):
                 return all(map(self._takes, targets)) and self._only_reads(value)
             case ast.AugAssign(ast.Subscript() as target, _, value):
-                return self._takes(target) and self._only_reads(value)
+                return self._may_update(target) and self._only_reads(value)
             case ast.AugAssign(target, _, value):
                 return self._is_unread(target) and self._only_reads(value)
             case ast.Expr(ast.Call(ast.Attribute(receiver)) as call) if self._calls(
@@ -171,6 +178,15 @@ class Showing:
                 return self._only_reads(key) and self._is_unread(container)
         return target is None
 
+    def _may_update(self, item: ast.Subscript) -> bool:
+        """Whether `+=` on the item changes nothing that has another name, as an array might."""
+        name = name_of(item.value)
+        if name in self.holding or not self._takes(item):
+            return False
+        if name in self.stores:
+            self.updated.add(name)
+        return True
+
     def _is_unread(self, container: ast.AST) -> bool:
         """Whether the container may be changed freely. If it is a store, that is noted."""
         name = name_of(container)
@@ -187,7 +203,7 @@ class Showing:
         for node in ast.walk(expression):
             if isinstance(node, ast.Call):
                 is_known = self._is_new(node) or self._calls(node, _READING, _OUTPUT)
-                if not is_known or any(keyword.arg == "out" for keyword in node.keywords):
+                if not is_known or _changes_an_argument(node):
                     return False
             elif isinstance(node, ast.NamedExpr | ast.Yield | ast.YieldFrom | ast.Await):
                 return False
@@ -215,6 +231,42 @@ def name_of(node: ast.AST) -> str:
         case ast.Name(name) | ast.Attribute(attr=name) | ast.alias(name):
             return name
     return ""
+
+
+def _changes_an_argument(call: ast.Call) -> bool:
+    """Whether a call that usually only reads may write to an array, or pace a generator."""
+    name = name_of(call.func)
+    if name == "zip":
+        return any(isinstance(x, ast.Call) and name_of(x.func) == "range" for x in call.args)
+    has_one_more = name in _OPERANDS and len(call.args) > _OPERANDS[name]
+    return has_one_more or any(keyword.arg == "out" for keyword in call.keywords)
+
+
+def _given_items(node: ast.AST) -> Iterator[str]:
+    """The containers into which a node may put an object that has another name."""
+    given: list[tuple[ast.AST, Sequence[ast.AST]]] = []
+    match node:
+        case ast.Assign(targets, value):
+            for target in (part for each in targets for part in getattr(each, "elts", [each])):
+                is_an_item = isinstance(target, ast.Subscript)
+                given.append((_container(target), [value] if is_an_item else _items(value)))
+        case ast.AnnAssign(target, value=value) | ast.AugAssign(target, value=value) if value:
+            given.append((target, _items(value)))
+        case ast.Call(ast.Attribute(receiver, method), items) if _STORING.fullmatch(method):
+            given.append((receiver, items))
+    for container, contents in given:
+        if not all(isinstance(x, ast.Constant | ast.BinOp | ast.UnaryOp) for x in contents):
+            yield name_of(container)
+
+
+def _items(container: ast.AST) -> Sequence[ast.AST]:
+    """The expressions from which a new container takes its items."""
+    match container:
+        case ast.List(items) | ast.Dict(values=items):
+            return items
+        case ast.Call(function, items, keywords) if name_of(function) in _COLLECTING:
+            return [*items, *(keyword.value for keyword in keywords)]
+    return []
 
 
 def _sees_assignments(node: ast.AST) -> bool:

@@ -23,7 +23,7 @@ class Snapshot:
     def __init__(self, survey: Survey, variables: Collection[int]) -> None:
         self._marks = survey.marks
         self._held = survey.held  # So that nothing else takes the identities among the marks.
-        self._aside = survey.aside
+        self._aside = survey.aside.marks
         self.variables = sorted(variables)
         self._contents: dict[int, bytearray | bytes] = {}
         self.nbytes = 0
@@ -53,7 +53,7 @@ class Snapshot:
         return changed
 
     def has_same_aside(self, survey: Survey) -> bool:
-        return self._aside is not None and survey.aside == self._aside
+        return self._aside is not None and survey.aside.marks == self._aside
 
 
 def can_vary(survey: Survey, number: int) -> bool:

@@ -9,9 +9,8 @@ Of the user's own objects, classes and modules the walk follows just the attribu
 on the way mentions, so a history that a callback keeps beside the model does not count. The other
 attributes wait as *unnamed*, and are followed if later code mentions them.
 
-A name that the code only stores to or prints is *put aside*: it cannot change the result, only what
-the function leaves behind. It is taken back if its value may run the user's code, or has another
-name.
+A name that the code only stores to or prints is *put aside* (`aside`). It is taken back if its
+value may run the user's code, or has another name.
 
 A float that a run has computed and left behind, such as a solver's last time step, is *scratch*. It
 is not compared, and the witness makes sure that the function does not use it before it is replaced.
@@ -29,7 +28,7 @@ import os
 import pickle
 import sys
 import weakref
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, MappingView, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -43,7 +42,6 @@ from types import (
 )
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from numpy import ndarray
 
@@ -53,17 +51,14 @@ from mpiad.capture.memory.buffers import origin
 from mpiad.capture.memory.reach import filled_cells
 from mpiad.capture.mpi import mpi_operators, persistent
 from mpiad.capture.numba import numba_kinds
-from mpiad.capture.outside import libraries, mentions
+from mpiad.capture.outside import libraries, mentions, plain
+from mpiad.capture.outside.aside import Aside
+from mpiad.capture.outside.plain import ATOMS, EXACT, FEW, INEXACT
 from mpiad.errors import Site
 from mpiad.runtime.mpi import MPI
 
-_MOST_THINGS, _FEW = 200_000, 16
-_EXACT = frozenset({int, bool, str, bytes, type(None), type(...), range, type(NotImplemented)})
-_INEXACT = frozenset({float, complex, np.float64, np.float32})
-_ATOMS = _EXACT | _INEXACT
+_MOST_THINGS = 200_000
 _COLLECTIONS = (list, tuple, set, frozenset, deque, MappingView)
-_DATA = frozenset({list, tuple, set, deque, dict, defaultdict, OrderedDict, Counter})
-_STORES = _DATA | {ndarray, int, float, np.float64}
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
     functools.partial: ("func", "args", "keywords"),
@@ -164,8 +159,6 @@ class Survey:
         """
         self.marks: list[object] = []
         self.labels: list[tuple[int, str]] = []  # Where the marks of each name begin.
-        # The marks of what was put aside. None if that is too much to compare.
-        self.aside: list[object] | None = []
         self.things: list[object] = []
         self.floats: list[tuple[_Place, object]] = []  # The program's own.
         self.containers: list[object] = []  # The program's own, with its arrays.
@@ -176,48 +169,49 @@ class Survey:
         self.names = set(self.hints.names)
         self._seen: dict[int, tuple[int, object]] = {}  # Where the marks of each thing begin.
         self._unnamed = defaultdict[str, list[tuple[int, object]]](list)  # With their owners.
-        self._stored: set[str] = set()  # Attributes that were put aside.
-        self._put_aside: list[tuple[str, object]] = []
         # The fields of dataclasses, which `==` reads with no mention of them.
         self._compared: set[str] = set()
-        self._callees: set[str] = set()  # The names that `mentions` took for a library's functions.
-        self._own_callees: set[str] = set()  # The names that have led to anything else callable.
-        self._stores: set[str] = set()  # As in `Mentions`, like the next two.
-        self._rebound: set[str] = set()
-        self._called: set[str] = set()
+        self._called: set[str] = set()  # As in `Mentions`.
         self.found: list[tuple[str, mentions.Mentions]] = []  # For each function, with its file.
         self._is_direct = True  # Whether the walk is outside all of the libraries' objects.
         # The arguments' owners.
         self.shared = {id(origin(x)[0]) for x in self.arguments if isinstance(x, ndarray)}
+        memories, shared = self.memories, self.shared
+        self.aside = aside = Aside(
+            self.is_users, self._seen, lambda x: x in memories or x in shared
+        )
         for name, root in self.roots.items():
             self._follow(name, root)
         while self._take_back():
             pass
-        for name in sorted(self._compared - self._stored):
+        for name in sorted(self._compared - aside.attributes):
             fields = (thing for _, thing in self._unnamed.get(name, ()))
-            self.marks += [repr(thing) for thing in fields if type(thing) in _ATOMS]
-        for name in sorted(self._stored):
-            self._put_aside += [(name, thing) for _, thing in self._unnamed.get(name, ())]
-        for _, thing in self._put_aside:
-            self._mark_aside(thing)
+            self.marks += [repr(thing) for thing in fields if type(thing) in ATOMS]
+        for name in sorted(aside.attributes):
+            aside.named += [(name, thing) for _, thing in self._unnamed.get(name, ())]
+        aside.mark()
+        self.things += aside.things
         self._mark_overlaps()
-        suspects = (self._callees & self._own_callees) | self._doubtful_stores()
-        return frozenset(suspects) - self.hints.distrusted
+        return frozenset(aside.suspects(self._read())) - self.hints.distrusted
 
-    def _doubtful_stores(self) -> set[str]:
-        """The stores that something may read, under their own name or another."""
-        if not self._stores:
-            return set()
+    def _take_back(self) -> bool:
+        """Follow what was put aside and may matter after all. Returns whether there was any."""
+        marks, aside = len(self.marks), self.aside
+        variables, aside.named = aside.named, []
+        for name, thing in variables:
+            self._variable(name, thing, [name] if aside.is_apart(thing) else [])
+        for name in sorted(aside.attributes):
+            if not all(aside.is_apart(thing) for _, thing in self._unnamed.get(name, ())):
+                self._mention([name])
+        return len(self.marks) > marks
+
+    def _read(self) -> set[str]:
+        """The names that something may read."""
         followed = {name for _, name in self.labels}
-        if (
-            self.hints.opened
-            or "__setattr__" in followed
-            or not _ALL_ATTRIBUTES.isdisjoint(self.names)
-        ):
-            followed |= self._stored  # Also those of objects that the function makes.
-        unread = {name for name, thing in self._put_aside if type(thing) in _STORES}
-        unread -= {name for name, thing in self._put_aside if type(thing) not in _STORES}
-        return self._stores - (unread - followed - self.names - self._rebound)
+        may_read_all = self.hints.opened or not _ALL_ATTRIBUTES.isdisjoint(self.names)
+        if may_read_all or "__setattr__" in followed:
+            followed |= self.aside.attributes  # Also those of objects that the function makes.
+        return followed | self.names
 
     def _mark_overlaps(self) -> None:
         """Mark the memory that the arguments share with each other, or with named arrays."""
@@ -238,9 +232,7 @@ class Survey:
         return self.labels[-1][1]
 
     def _follow(self, name: str, thing: object) -> None:
-        is_new_callee = callable(thing) and name not in self._own_callees
-        if is_new_callee and not libraries.is_own_member(thing, self.is_users):
-            self._own_callees.add(name)
+        self.aside.note_followed(name, thing)
         self.labels.append((len(self.marks), name))
         self.marks.append(name)
         self._visit(thing)
@@ -252,9 +244,9 @@ class Survey:
     def _visit(self, thing: Any) -> None:
         kind = type(thing)
         self.things.append(thing)
-        if kind in _EXACT:
+        if kind in EXACT:
             self.marks += kind, thing
-        elif kind in _INEXACT:
+        elif kind in INEXACT:
             start, name = self.labels[-1]
             place = name, len(self.marks) - start
             if self._is_direct:
@@ -317,9 +309,6 @@ class Survey:
         if is_a_kernel and not _IN_A_KERNEL.isdisjoint((*found.variables, *found.attributes)):
             site = Site(code.co_filename, code.co_firstlineno)
             raise _Stop("This kernel prints or draws random numbers", site)
-        self._callees |= found.callees
-        self._stores |= found.stores
-        self._rebound |= found.rebound
         self._called |= found.called
         self.found.append((code.co_filename, found))
         self._visit(function.__defaults__)
@@ -336,7 +325,7 @@ class Survey:
             with suppress(ImportError, KeyError):
                 resolved = importlib.util.resolve_name(name, namespace.get("__package__"))
                 self._visit(sys.modules[resolved])
-        self._stored.update(found.aside.intersection(found.attributes))
+        self.aside.note_function(found)
         self._mention(name for name in found.attributes if name not in found.aside)
         if "vars" in found.variables or "dir" in found.variables:
             self._mention(["__dict__"])
@@ -347,7 +336,7 @@ class Survey:
 
     def _variable(self, name: str, thing: object, aside: Collection[str]) -> None:
         if name in aside:
-            self._put_aside.append((name, thing))
+            self.aside.named.append((name, thing))
         else:
             self._follow(name, thing)
 
@@ -372,7 +361,7 @@ class Survey:
             self._visit(base)
             # Its methods call those that override them.
             if base not in (object, type) and not self.is_users(base):
-                self._mention(_members(base))
+                self._mention(plain.members(base))
         self._mention(vars(kind).get("__match_args__", ()))
         members = [item for item in vars(kind).items() if type(item[1]) is not MemberDescriptorType]
         self._attributes(item for item in members if not libraries.is_bookkeeping(item[0]))
@@ -416,9 +405,9 @@ class Survey:
             self.containers.append(thing)
         if bases[0] is not kind or libraries.is_a_namespace(kind):
             if is_opened := kind in self.hints.opened:
-                self._mention([*_members(kind), *_CONSTRUCTORS])
+                self._mention([*plain.members(kind), *_CONSTRUCTORS])
             self._compared.update(getattr(kind, "__dataclass_fields__", ()))
-            self._attributes(_fields(thing, kind), is_opened or not is_plain)
+            self._attributes(plain.fields(thing, kind), is_opened or not is_plain)
         if issubclass(kind, ndarray):
             self._array(thing)
         elif issubclass(kind, dict | MappingProxyType):
@@ -431,14 +420,14 @@ class Survey:
         elif (
             issubclass(kind, int | float | complex | str | bytes) and kind.__module__ != np.__name__
         ):
-            self.marks.append(next(base for base in bases if base in _ATOMS).__getnewargs__(thing))
+            self.marks.append(next(base for base in bases if base in ATOMS).__getnewargs__(thing))
         elif not is_plain:
             self._foreign(thing, next(base for base in bases if not libraries.is_stateless(base)))
 
     def _items(self, items: Iterable[object]) -> None:
         things = list(items)
         self.marks.append(len(things))
-        if len(things) > _FEW and _ATOMS.issuperset(map(type, things)):
+        if len(things) > FEW and ATOMS.issuperset(map(type, things)):
             self.marks.append(pickle.dumps(things))
             self.things += things
         else:
@@ -529,74 +518,9 @@ class Survey:
                 f"The function can read {what}, and mpiad cannot tell whether that has changed"
             )
         self._identity(thing)
-        fields = _fields(thing, type(thing))
-        self._inner(x for _, x in fields if _is_data(x))
-
-    # What was put aside
-
-    def _take_back(self) -> bool:
-        """Follow what was put aside and may matter after all. Returns whether there was any."""
-        marks, variables, self._put_aside = len(self.marks), self._put_aside, []
-        for name, thing in variables:
-            self._variable(name, thing, [name] if self._is_apart(thing) else [])
-        for name in sorted(self._stored):
-            if not all(self._is_apart(thing) for _, thing in self._unnamed.get(name, ())):
-                self._mention([name])
-        return len(self.marks) > marks
-
-    def _is_apart(self, thing: Any, depth: int = 2) -> bool:
-        """Whether using the thing runs no code of the user's, and changes nothing else named."""
-        kind = type(thing)
-        if kind in _ATOMS or (kind is tuple and not depth):
-            return True
-        if kind is ndarray:
-            owner, lender = origin(thing)
-            key = id(owner)
-            return lender is None and key not in self.memories and key not in self.shared
-        if kind in _DATA:
-            parts = thing.values() if isinstance(thing, dict) else thing
-            latest = deque(parts, _FEW if depth else 0)
-            is_own = kind is tuple or id(thing) not in self._seen
-            return is_own and all(self._is_apart(part, depth - 1) for part in latest)
-        is_code = isinstance(thing, ModuleType) or callable(thing) or hasattr(kind, "__get__")
-        has_fields = self.is_users(kind) or libraries.is_a_namespace(kind)
-        return not (is_code or has_fields or id(thing) in self._seen)
-
-    def _mark_aside(self, thing: Any) -> None:
-        if self.aside is None or libraries.is_an_outlet(thing) or isinstance(thing, MPI.Comm):
-            return
-        self.things.append(thing)
-        if type(thing) in _ATOMS or isinstance(thing, os.PathLike):
-            self.aside.append(repr(thing))
-        elif type(thing) in _DATA and len(thing) <= _FEW:
-            self.aside.append(len(thing))
-            for part in (*thing, *thing.values()) if isinstance(thing, dict) else thing:
-                self._mark_aside(part)
-        else:
-            self.aside = None
+        fields = plain.fields(thing, type(thing))
+        self._inner(x for _, x in fields if plain.is_data(x))
 
 
 def _is_constant_in_mpi(thing: object) -> bool:
     return isinstance(thing, MPI.Datatype | MPI.Group) or getattr(thing, "is_predefined", False)
-
-
-def _is_data(thing: Any, depth: int = 2) -> bool:
-    if type(thing) in _DATA and depth:
-        parts = thing.values() if isinstance(thing, dict) else thing
-        return all(_is_data(part, depth - 1) for part in parts)
-    return type(thing) in _ATOMS or isinstance(thing, ndarray | jax.Array)
-
-
-def _fields(thing: object, kind: type) -> list[tuple[str, object]]:
-    """An object's attributes and slots, read without running any of its class's code."""
-    fields = list(object.__getattribute__(thing, "__dict__").items()) if kind.__dictoffset__ else []
-    for base in kind.__mro__:
-        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
-            if type(slot) is MemberDescriptorType:
-                with suppress(AttributeError):  # It is not set.
-                    fields.append((name, slot.__get__(thing)))
-    return fields
-
-
-def _members(kind: type) -> list[str]:
-    return [name for base in kind.__mro__ for name in vars(base) if name[:2] != "__"]
