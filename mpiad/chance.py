@@ -9,6 +9,10 @@ across an edge. A lookup's ties are passed over if the credit pays for all of th
 they count. Lookups of about as many points share their credit, in the order in which they run. So
 the ties of a program's first step, where it starts from special values, get none from later steps.
 
+Two lookups of the same points may put one on opposite sides of its edge, as `floor` and `ceil` do,
+or `floor` of the points and of their mirror image. The slope would then be that of no position. So
+each lookup is compared with the last few, and a point on which they are *opposed* is always a tie.
+
 `xp` is `numpy` in a recording, and `jax.numpy` in a traced program.
 """
 
@@ -23,6 +27,8 @@ _ROUNDINGS = 256
 _EPSILON = float(np.finfo(np.float32).eps)
 _LARGEST_SHARE = 1 / 16  # Of a lookup's points, however coarse they are.
 _SAMPLES = 64
+COMPARED = 4  # With so many earlier lookups.
+_RELATED = 0.9  # The least correlation of two lookups' points, if they are the same or mirrored.
 
 
 def is_possible(dtype: np.dtype) -> bool:
@@ -45,6 +51,14 @@ def credit_per_point(xp: ModuleType, points: Any, widths: Any = 1) -> Any:
     sizes = xp.abs(xp.asarray(points, np.float32) / widths)
     credits = xp.minimum(_ROUNDINGS * _EPSILON * sizes, _LARGEST_SHARE)
     return xp.where(xp.isfinite(sizes), credits, 0).mean()
+
+
+def orientation(xp: ModuleType, points: Any, others: Any) -> Any:
+    """Return 1 if a `sample` of points rises with another, -1 if it falls, and 0 if neither."""
+    a, b = (xp.nan_to_num(xp.asarray(x, np.float32), posinf=0, neginf=0) for x in (points, others))
+    a, b = a - a.mean(), b - b.mean()
+    product = xp.sum(a * b)
+    return xp.sign(product) * (abs(product) > _RELATED * xp.sqrt(xp.sum(a * a) * xp.sum(b * b)))
 
 
 def is_paid(count: Any, size: int, credit: Any) -> Any:

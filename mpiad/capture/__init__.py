@@ -15,7 +15,7 @@ linked across ranks, pruned, and cut into blocks or rolled into one jaxpr.
 - `lower` makes blocks of the tape.
 """
 
-from mpiad.capture.decisions.probe import Probe, Series, closes_in, keep_halving
+from mpiad.capture.decisions.probe import Probe, Series, TiedEntries, closes_in, keep_halving
 from mpiad.capture.decisions.statements import leaves_when_large, script_with_result
 from mpiad.capture.dispatch.calls import returns_passive_copy
 from mpiad.capture.dispatch.registry import register
@@ -42,6 +42,7 @@ __all__ = [
     "Recording",
     "Series",
     "StateVariable",
+    "TiedEntries",
     "closes_in",
     "entry_of",
     "implicit",

@@ -24,6 +24,7 @@ import numpy as np
 
 from mpiad.capture.decisions import patches
 from mpiad.capture.decisions.probe import Doubts, Probe
+from mpiad.capture.decisions.variants import Entries, Variants
 from mpiad.capture.dispatch import hooks
 from mpiad.capture.forms import Pruned, Recording, Rollable, as_one_block
 from mpiad.capture.instrument import sources
@@ -324,10 +325,13 @@ class Recorder:
         return guards.find_frozen(nodes, posts, refused, outside)
 
     def _probe(self, entries: list[Node | Marker], doubts: Doubts, watched: list[Value]) -> Probe:
-        outputs = [*watched, *self._outputs]
-        entries, _ = prune(entries, self._session.log.nodes(), outputs, keeps_guards=False)
-        with numpy_semantics():
-            return doubts.probe(*cut(entries, self._seeds, outputs), watched)
+        outputs, communication = [*watched, *self._outputs], self._session.log.nodes()
+        cutter, variants = functools.partial(_cut_probe, self._seeds), None
+        if (more := doubts.for_variants()) is not None:
+            needed, _ = prune(entries, communication, [*outputs, *more], keeps_guards=False)
+            variants = Variants(needed, communication, cutter)
+        entries, _ = prune(entries, communication, outputs, keeps_guards=False)
+        return doubts.probe(*cutter(entries, outputs), watched, variants)
 
     def _recording(self, pruned: Pruned, may_last: bool, watched: list[Value] | None) -> Recording:
         """Make one jaxpr of the pruned tape, or else blocks.
@@ -381,3 +385,10 @@ def entry_of(fn: Any) -> Any:
 def package_of(fn: object) -> str | None:
     """The function's package, if that is installed and yet counts as the user's."""
     return sources.CodePatcher(entry_of(fn)).package
+
+
+def _cut_probe(
+    seeds: list[Value], entries: Entries, outputs: list[Value]
+) -> tuple[Chain, list[Value]]:
+    with numpy_semantics():
+        return cut(entries, seeds, outputs)

@@ -31,7 +31,7 @@ from mpiad.gradient import agreement, audit, objective
 from mpiad.gradient.agreement import Options
 from mpiad.gradient.arguments import Invocation, Objective, like, refuse_transformations
 from mpiad.gradient.front_ends import Captured, capture, private_twins
-from mpiad.gradient.special import convergence, ties, traced
+from mpiad.gradient.special import conflicts, convergence, traced
 from mpiad.gradient.special.differences import Claim, Values
 from mpiad.gradient.special.limit import Derivatives, can_move
 from mpiad.gradient.special.nearby import Vicinity
@@ -355,7 +355,7 @@ class Evaluation:
                 self.group, self._near(), first, again, self.epsilon, *doubts, is_of_inputs
             )
         if captured.side.needed_at:
-            raise Error(located(ties.BREAKS, captured.side.needed_at))
+            raise Error(located(conflicts.BREAKS, captured.side.needed_at))
         self.care = Care.GUARDED
         arrays = compute(captured.inputs, self.care).arrays
         if captured.is_recorded and audit.has_nan(self.group, arrays):

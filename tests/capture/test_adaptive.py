@@ -69,3 +69,20 @@ def test_ranks_that_serve_the_function_get_no_extra_calls():
                     0, -1
                 ],
             )
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(("method", "count"), [("RK45", 2), ("RK23", 40), ("DOP853", 2)])
+def test_steps_that_messages_keep_fixed_are_checked(method, count):
+    def fn(start, longest):
+        def rates(t, y):
+            return comm.sendrecv(y, 1 - rank, source=1 - rank) - 6 * y
+
+        options = {"first_step": longest, "max_step": longest}
+        solution = solve_ivp(rates, (0, 1), start, method, **options)  # <-
+        return comm.allreduce(solution.y[:, -1].sum())
+
+    gradient = mpiad.grad(fn)
+    np.testing.assert_allclose(gradient(np.zeros(count), 1 / 16), math.exp(-5), rtol=1e-2)
+    with pytest.raises(mpiad.Error, match=f"(?s){line_of(fn)}.*a smaller max_step="):
+        gradient(np.zeros(count), 1.0)

@@ -10,6 +10,7 @@ import pytest
 from jax.scipy.ndimage import map_coordinates
 from mpi4py import MPI
 from scipy import interpolate
+from support import comm, rank, size
 
 import mpiad
 from mpiad.gradient import front_ends
@@ -62,6 +63,11 @@ RECORDED = cells(np) | {
     "int": lambda s: int(s[0]),
     "math.floor": lambda s: math.floor(s[0]),
     "quotient of a number": lambda s: int(s[0] // 1),
+    "remainder": lambda s: (s - s % 1 + 0.25).astype(int),
+    "remainder of a number": lambda s: int(s[0] - s[0] % 1 + 0.25),
+    "fmod": lambda s: np.searchsorted(KNOTS, s - np.fmod(s, 1) + 0.25),
+    "math.fmod": lambda s: round(s[0] - math.fmod(s[0], 1)),
+    "math.remainder": lambda s: int(s[0] - math.remainder(s[0] - 0.5, 1) - 0.25),
 }
 
 
@@ -111,6 +117,29 @@ def test_a_kink_where_a_remainder_jumps():
         )
         assert found == 0
     assert gradient(lambda x: triangle_wave(x) - triangle_wave(-x), 0.0) == 0
+
+
+def test_a_branch_on_a_remainder_that_wraps_is_a_tie():
+    def wave(x):
+        y = (2 + x) % 1
+        return y if y < 0.5 else 1 - y
+
+    assert gradient(wave, 0.0) == 1
+    with pytest.raises(mpiad.Error, match="a remainder"):
+        gradient(lambda x: wave(x) - wave(-x), 0.0)
+
+
+def test_remainders_that_wrap_are_free_if_no_decision_sees_it():
+    def energy(x):
+        x = x % 6
+        cells = np.bincount((x / 2.5).astype(int))
+        squares = ((x[:, None] - x + 3) % 6 - 3) ** 2
+        return len(cells) * np.sum(np.where(squares < 5, np.exp(-squares), 0) * np.arange(6))
+
+    x = np.arange(6.0)
+    steps = 1e-7 * np.eye(6)
+    expected = [(energy(x + step) - energy(x)) / 1e-7 for step in steps]
+    np.testing.assert_allclose(gradient(energy, x), expected, atol=1e-4)
 
 
 def test_rounding_in_a_value_of_zero_is_no_jump():
@@ -224,6 +253,23 @@ def test_ties_by_chance_cost_nothing(xp, count, steps, monkeypatch):
     assert gradient(fn, xp.float32(0.5)) == pytest.approx(expected, rel=1e-3)
 
 
+@pytest.mark.parametrize("form", ["floor and ceil", "mirrored"])
+def test_a_tie_by_chance_counts_if_two_lookups_put_it_on_opposite_sides(form):
+    points = np.random.default_rng(0).uniform(100, 400, 100_000).astype(np.float32)
+    assert np.sum(points % 1 == 0) > 1
+
+    def fn(x, xp):
+        if form == "mirrored":
+            table = xp.arange(1024, dtype=np.float32) % 2
+            return xp.sum(x + from_a_table(xp, table, x) - from_a_table(xp, table, 512 - x))
+        below, above = xp.floor(x), xp.ceil(x)
+        return xp.sum(below + (x - below) * (above - below))
+
+    np.testing.assert_allclose(gradient(lambda x: fn(x, jnp), jnp.asarray(points)), 1, atol=1e-3)
+    with pytest.raises(mpiad.Error, match="edge of a cell"):
+        gradient(lambda x: fn(x, np), points)
+
+
 def test_points_that_a_clip_holds_do_not_make_chance_ties_count(monkeypatch):
     monkeypatch.setattr(traced, "settled", None)
     points = np.random.default_rng(0).uniform(100, 400, 400_000).astype(np.float32)
@@ -237,11 +283,28 @@ def test_points_that_a_clip_holds_do_not_make_chance_ties_count(monkeypatch):
     np.testing.assert_allclose(found, np.diff(table)[points.astype(int)] * is_free, atol=1e-6)
 
 
-def test_one_pair_that_needs_opposite_sides_among_many_ties_is_refused():
-    ramp = lookup(cells(np)["floor"])
-    signs = np.append(np.ones(500), -1)
+@pytest.mark.ranks(1, 3)
+@pytest.mark.parametrize("by", ["cells", "a mask"])
+def test_one_pair_that_needs_opposite_sides_among_many_ties_is_refused(by):
+    def ramps(u):
+        return np.sum(lookup(cells(np)["floor"])(u) if by == "cells" else u[u > 0])
+
+    def fn(x, sign):
+        other = comm.sendrecv(x[12_345], (rank + 1) % size, source=(rank - 1) % size)
+        u = np.append(x[1::2] - x[::2], [x[12_345] / 1000, sign * other / 999])
+        return comm.allreduce(ramps(u))
+
+    assert np.isfinite(mpiad.grad(fn)(np.zeros(30_000), 1)).all()
     with pytest.raises(mpiad.Error, match="edge of a cell"):
-        gradient(lambda x: signs @ ramp(np.append(x, -x[123])), np.zeros(500))
+        mpiad.grad(fn)(np.zeros(30_000), -1)
+
+
+def test_one_entry_of_a_mask_that_breaks_is_seen_among_many_that_move_more():
+    def fn(x):
+        u = np.append(-x, [x[7] / 1000, -x[7] / 1000])
+        return np.where(u > 0, u, 0) @ np.append(np.zeros(1000), [1000, -1000])
+
+    np.testing.assert_allclose(gradient(fn, np.zeros(1000)), np.arange(1000) == 7, atol=1e-9)
 
 
 def test_neighbouring_entries_of_a_mask_that_need_opposite_sides_are_refused():

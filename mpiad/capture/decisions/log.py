@@ -3,15 +3,19 @@
 Most comparisons cost one test here and leave nothing. Two kinds are kept:
 
 - A `Tie` is a comparison of equal operands, or one that found a number within a tiny tolerance of
-  zero. So is a test that found a NaN, which may come from `0 / 0`.
+  zero. So is a test that found a NaN, which may come from `0 / 0`, and a remainder that is about to
+  wrap around. That may change any later decision, so from then on their operands are all kept.
 - A `Test` is one of the comparisons that end a loop or steer a search. All of a line's tests are
   kept, as a series.
+
+The steps of an ODE solver are decisions too. They are kept as an `Integration` if nothing else has
+checked that they suit the derivative.
 """
 
 import functools
 import math
 import sys
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -34,8 +38,9 @@ from mpiad.trace.stretches import DOUBLE, Stretch
 from mpiad.trace.tape import Op, Tape, Value
 
 SAMPLES = 16  # Of an array with more tied entries, those that move most are watched.
-# Any two points on edges may need opposite sides, so up to this many are all watched.
-_EDGES_WATCHED = 4096
+# In place of an entry's position: the first run is to choose one, or each run is.
+_CHOSEN, ROVING = -1, -2
+ROUNDINGS = 16  # A tie that breaks by fewer has not moved.
 _ORDERINGS = {"lt": -1, "le": -1, "gt": 1, "ge": 1}
 _FUNCTIONS = {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
 COMPARISONS = {ufunc: name for name, ufunc in _FUNCTIONS.items()} | {
@@ -60,13 +65,65 @@ class Test(NamedTuple):
 
 
 class ArraySample(NamedTuple):
-    """A few of the tied entries of two arrays.
+    """The tied entries of two arrays, or a few of them.
 
     `rows` is a node's result with three rows: the entries' positions, and the two operands there.
+    If there are too many, the last is the one that breaks most in each run. So a sample always
+    shows whether any entry breaks.
     """
 
     rows: Value
-    positions: Value  # A constant. It is negative to choose the entries that differ most.
+    positions: Value  # A constant.
+    among: Value  # A constant, which marks all tied entries.
+
+    @property
+    def is_whole(self) -> bool:
+        return bool(np.asarray(self.positions.data)[-1] != ROVING)
+
+    def whole(self) -> "ArraySample":
+        """Return a sample of all tied entries, which no node computes yet."""
+        places = np.flatnonzero(np.asarray(self.among.data))
+        # Few lengths make few blocks.
+        count = 1 << (places.size - 1).bit_length()
+        rows = Value(((3, count), DOUBLE))
+        rows.is_active = True
+        return ArraySample(rows, _integers(np.resize(places, count)), self.among)
+
+
+class Edges(NamedTuple):
+    """Some points of a lookup that are on the edges of cells."""
+
+    senses: np.ndarray  # For each, the side of the edge on which its cell is, or zero for both.
+    operands: Callable[[], tuple[Value, Value]]  # Gives all points, and those points' edges.
+
+
+class _Lookup(NamedTuple):
+    site: Site
+    shape: tuple[int, ...]
+    sample: np.ndarray  # Of its points.
+    places: np.ndarray  # The flat positions of those on edges.
+    edges: Edges
+
+
+class Wrap(NamedTuple):
+    """A remainder, and how each entry would change if it wrapped around at a tie."""
+
+    remainder: Value
+    jumps: np.ndarray
+
+
+class Integration(NamedTuple):
+    """The steps of one ODE solver.
+
+    Each has three rows of the same few sums over the entries: of the solution, and of the error
+    estimates of a higher and a lower order. The last is zero for a method that has only one.
+    """
+
+    site: Site
+    rtol: float
+    atol: float
+    are_entries: bool  # Whether each sum is one entry.
+    steps: list[Value]
 
 
 @dataclass
@@ -81,6 +138,9 @@ class Tie:
     is_of_two_variables: bool = False
     uses: Uses | None = None
     is_of_a_nan: bool = False  # Then the outcome stays while the single number `a` is not finite.
+    wrap: Wrap | None = (
+        None  # If it is a remainder's, which counts only if a decision depends on it.
+    )
 
 
 class Decisions:
@@ -91,15 +151,18 @@ class Decisions:
         self.series: dict[tuple[Site, Role], list[Test]] = {}
         # Of the tests that steer a bisection.
         self.stacks: dict[Site, set[tuple[Caller, ...]]] = {}
+        self.integrations: list[Integration] = []
+        # What decisions have tested since the first tie of a remainder, or None before that.
+        self.tested: list[Source] | None = None
         self.loop_of_bracket = functools.cache(loop_of_bracket)
         self.masks = Masks(tape, may_redecide)
         self._tape = tape
         self._count = 0
         self._roles: dict[int | Site, Role | None] = {}
         # For each account of `chance`: its credit, and how many points are still to be added to it.
-        self._credits = defaultdict[int, float](float)
-        self._uncredited = Counter[int]()
-        self._room_for_edges = _EDGES_WATCHED
+        self._credits = defaultdict[tuple[int, bool], float](float)
+        self._uncredited = Counter[tuple[int, bool]]()
+        self._lookups = deque[_Lookup](maxlen=chance.COMPARED)  # The last with ties by chance.
 
     def numbers(
         self,
@@ -127,6 +190,7 @@ class Decisions:
         may_be_active = any(v.data is None and v.type[1].kind in "fc" for v in values)
         if not may_be_active:
             return
+        self.tests(*values)
         if values[0] is values[1]:
             self.nans(a, values[0], self.masks.uses(outcome))
             return
@@ -143,6 +207,7 @@ class Decisions:
         with np.errstate(all="ignore"):
             real = np.asarray(_closeness(*map(np.asarray, reals)), np.float64)
         value = self._tape.emit(Op(_closeness), values, (real.shape, DOUBLE))
+        self.tests(value)
         one = self._tape.constant(np.array(1.0))
         uses = self.masks.uses(outcome)
         if role is Role.ENDS_LOOP and real.size:
@@ -150,10 +215,39 @@ class Decisions:
         if (is_close := real <= 1).any():
             self._inside(role, value, one, is_close, uses)
 
+    def tests(self, *operands: Source) -> None:
+        """Note the operands of any decision, tied or not."""
+        if self.tested is not None and self._role(self._tape.site) is not Role.REPORTS:
+            self.tested += operands
+
+    def wraps(
+        self, remainder: Value, divisor: Value, jumps: np.ndarray, is_centred: bool = False
+    ) -> None:
+        """Note a remainder whose entries would make these `jumps` on one side of the arguments.
+
+        It wraps around at zero, or if it `is_centred`, at half the divisor.
+        """
+        if (role := self._role(site := self._tape.site)) is Role.REPORTS:
+            return
+        op = Op.of(beyond_the_wrap, is_centred=is_centred)
+        margin = self._tape.emit(op, (remainder, divisor), remainder.type)
+        zero = self._tape.constant(np.array(0.0))
+        self.tested = self.tested or []
+        for sense in (1, -1):
+            if (among := np.asarray(sense * jumps > 0)).any():
+                sample = self._sample(margin, zero, among, sense)
+                wrap = Wrap(remainder, jumps)
+                self._tie(Tie(site, role, sense, sample, uses=Uses(is_fixed=True), wrap=wrap))
+
+    def integration(self, rtol: float, atol: float, are_entries: bool) -> Integration:
+        """Start to note the steps of the ODE solver whose source is being followed."""
+        self.integrations.append(Integration(_caller_of_library()[1], rtol, atol, are_entries, []))
+        return self.integrations[-1]
+
     def equal(self, a: Value, b: Value, where: np.ndarray, uses: Uses | None = None) -> None:
         """Note that the program relies on these entries being equal."""
         if where.any() and (role := self._role(site := self._tape.site)) is not Role.REPORTS:
-            self._tie(Tie(site, role, 0, self._sample(a, b, where), uses=uses))
+            self._tie(Tie(site, role, 0, self._sample(a, b, where, 0), uses=uses))
 
     def nans(self, real: ArrayLike, value: Value, uses: Uses | None) -> None:
         """Note that the program has looked for NaN in an array or a number."""
@@ -170,13 +264,14 @@ class Decisions:
     def ordered(self, a: Value, b: Value) -> None:
         """Note that the program relies on `a <= b` for two arrays that are equal."""
         if (role := self._role(site := self._tape.site)) is not Role.REPORTS:
-            sample = self._sample(a, b, np.ones(a.type[0], bool))
+            sample = self._sample(a, b, np.ones(a.type[0], bool), -1)
             self._tie(Tie(site, role, -1, sample, is_of_two_variables=True))
 
     def rounded(self, real: ArrayLike, value: Value, whole: ArrayLike, name: str) -> None:
         """Note that `whole` is the `floor`, `ceil`, `trunc` or `rint` of an array."""
         if value.data is not None or value.type[1].kind != "f":
             return
+        self.tests(value)
         points = np.asarray(real)
         if name == "rint":
             with np.errstate(invalid="ignore"):
@@ -185,27 +280,86 @@ class Decisions:
             is_on_an_edge = np.trunc(points) == points
         if name == "trunc" and np.count_nonzero(is_on_an_edge):
             is_on_an_edge &= points != 0  # Both sides are rounded to it.
-        if (is_tied := self.beyond_chance(points, is_on_an_edge)) is None:
+
+        def edges(places: np.ndarray) -> Edges:
+            found, cells = (np.asarray(x).flat[places].astype(DOUBLE) for x in (points, whole))
+            # A quotient may have been rounded up to a whole number, and a cast may have overflowed.
+            senses = _sense_of_rounding(name, found, cells) * (
+                abs(np.nan_to_num(found) - cells) < 1
+            )
+
+            def operands() -> tuple[Value, Value]:
+                everywhere = np.zeros(value.type[0])
+                everywhere.flat[places] = found
+                return value, self._tape.constant(everywhere)
+
+            return Edges(senses, operands)
+
+        self.looked_up(points, np.asarray(is_on_an_edge), edges)
+
+    def looked_up(
+        self,
+        points: np.ndarray,
+        is_on_an_edge: np.ndarray,
+        edges: Callable[[np.ndarray], Edges],
+        widths: Callable[[], ArrayLike] = lambda: 1,
+    ) -> None:
+        """Note a lookup, whose points on an edge stay in their cells only on one side of it.
+
+        `edges` describes those at some flat positions. `widths` is as for `beyond_chance`.
+        """
+        is_tied = self.beyond_chance(points, is_on_an_edge, widths)
+        if not is_on_an_edge.any():
             return
-        # A quotient may have been rounded up to a whole number, and a cast may have overflowed.
-        edges, cells = np.asarray(points, DOUBLE), np.asarray(whole, DOUBLE)
-        is_tied = is_tied & (abs(np.nan_to_num(edges) - cells) < 1)
-        senses = _sense_of_rounding(name, edges, cells)
+        places = np.flatnonzero(is_on_an_edge)
+        sample = chance.sample(points).copy()
+        lookup = _Lookup(self._tape.site, points.shape, sample, places, edges(places))
+        counts = np.zeros(places.size, bool) if is_tied is None else np.ravel(is_tied)[places]
+        if chance.is_possible(points.dtype) and not counts.all():
+            for other in self._lookups:
+                counts = counts | self._opposed(lookup, other)
+            self._lookups.append(lookup)
+        self._on_edges(lookup, counts)
+
+    def _opposed(self, lookup: _Lookup, other: _Lookup) -> np.ndarray:
+        """Return which points on edges an earlier lookup has put on the other side, and note it."""
+        is_opposed = np.zeros(lookup.places.size, bool)
+        _, mine, theirs = np.intersect1d(lookup.places, other.places, True, return_indices=True)
+        if mine.size and other.shape == lookup.shape:
+            with np.errstate(all="ignore"):
+                orientation = chance.orientation(np, lookup.sample, other.sample)
+            differ = lookup.edges.senses[mine] * other.edges.senses[theirs] * orientation < 0
+            is_opposed[mine] = differ
+            self._on_edges(other, np.isin(other.places, lookup.places[is_opposed]))
+        return is_opposed
+
+    def _on_edges(self, lookup: _Lookup, counts: np.ndarray) -> None:
+        """Note as ties those of a lookup's points on edges that count."""
+        if not counts.any() or (role := self._role(lookup.site)) is Role.REPORTS:
+            return
         for sense in (1, -1):
-            if (among := is_tied & (senses == sense)).any():
-                self.on_edges(value, self._tape.constant(edges), among, sense)
+            if (places := lookup.places[counts & (lookup.edges.senses == sense)]).size:
+                among = np.zeros(lookup.shape, bool)
+                among.flat[places] = True
+                sample = self._sample(*lookup.edges.operands(), among, sense)
+                self._tie(Tie(lookup.site, role, sense, sample, uses=Uses(is_fixed=True)))
 
     def beyond_chance(
-        self, points: np.ndarray, is_tied: np.ndarray, widths: Callable[[], ArrayLike] = lambda: 1
+        self,
+        points: np.ndarray,
+        is_tied: np.ndarray,
+        widths: Callable[[], ArrayLike] = lambda: 1,
+        of_remainders: bool = False,
     ) -> np.ndarray | None:
         """Note a lookup, and return those of its points on an edge that count as ties, if any do.
 
-        `widths` gives those of the cells of a `chance.sample` of the points.
+        `widths` gives those of the cells of a `chance.sample` of the points. Remainders have
+        accounts of their own, since their cells are mostly far wider than a table's.
         """
         count = np.count_nonzero(is_tied)
         if not chance.is_possible(points.dtype):
             return is_tied if count else None
-        account = chance.account(points.size)
+        account = chance.account(points.size), of_remainders
         self._uncredited[account] += points.size
         if not count:
             return None
@@ -227,17 +381,6 @@ class Decisions:
         if sense and (role := self._role(line)) is not Role.REPORTS:
             test = self._test(real, real, (source, None), Role.OTHER, line)
             self._tie(Tie(line, role, sense, test, uses=Uses(is_fixed=True)))
-
-    def on_edges(self, points: Value, edges: Value, among: np.ndarray, sense: int) -> None:
-        """Note points that are on an edge, and stay in their cells only on one side of it."""
-        if (role := self._role(site := self._tape.site)) is not Role.REPORTS:
-            count = max(SAMPLES, 1 << int(np.count_nonzero(among) - 1).bit_length())
-            if SAMPLES < count <= self._room_for_edges:
-                self._room_for_edges -= count
-            else:
-                count = SAMPLES
-            sample = self._sample(points, edges, among, count=count)
-            self._tie(Tie(site, role, sense, sample, uses=Uses(is_fixed=True)))
 
     def _numbers(
         self, name: str, a: float, b: float, outcome: bool, site: Site, origins: _Sources
@@ -269,7 +412,7 @@ class Decisions:
         if np.count_nonzero(is_tied := a == b):
             sense = order * (1 if name in ("le", "ge") else -1)
             is_of_two = all(value.data is None for value in values)
-            sample = self._sample(values[0], values[1], is_tied)
+            sample = self._sample(values[0], values[1], is_tied, sense)
             self._tie(Tie(site, role, sense, sample, is_of_two_variables=is_of_two, uses=uses))
         if not order or "c" in (a.dtype.kind, b.dtype.kind):
             return
@@ -298,7 +441,7 @@ class Decisions:
         For a mask, the entries that are last to leave the tolerance are watched too.
         """
         for is_last in (False, True) if uses and among.size > SAMPLES else (False,):
-            sample = self._sample(value, bound, among, is_last)
+            sample = self._sample(value, bound, among, -1, is_last)
             self._tie(Tie(self._tape.site, role, -1, sample, is_tolerance=True, uses=uses))
 
     def _largest(
@@ -339,15 +482,16 @@ class Decisions:
             tie.uses.is_watched = True
 
     def _sample(
-        self, a: Value, b: Value, among: np.ndarray, is_last: bool = False, count: int = SAMPLES
+        self, a: Value, b: Value, among: np.ndarray, sense: int, is_last: bool = False
     ) -> ArraySample:
-        count = min(among.size, count)
-        has_room = np.count_nonzero(among) <= count
-        places = np.resize(np.flatnonzero(among), count) if has_room else np.full(count, -1)
-        positions = Value(((count,), np.dtype(np.int64)), places.astype(np.int64))
-        operands = a, b, self._tape.constant(np.asarray(among)), positions
-        rows = self._tape.emit(Op.of(_sampled, is_last=is_last), operands, ((3, count), DOUBLE))
-        return ArraySample(rows, positions)
+        if np.count_nonzero(among) <= SAMPLES:
+            places = np.resize(np.flatnonzero(among), min(among.size, SAMPLES))
+        else:
+            places = np.array([_CHOSEN] * (SAMPLES - 1) + [ROVING])
+        positions, marks = _integers(places), self._tape.constant(np.asarray(among))
+        op = Op.of(_sampled, sense=sense, is_last=is_last)
+        rows = self._tape.emit(op, (a, b, marks, positions), ((3, places.size), DOUBLE))
+        return ArraySample(rows, positions, marks)
 
     def _emit(
         self, function: Callable[..., jax.Array], value: Value, **params: tuple[int, ...]
@@ -397,26 +541,47 @@ def _middle(x: jax.Array, *, shape: tuple[int, ...]) -> jax.Array:
     return jnp.broadcast_to(x, shape).ravel()[math.prod(shape) // 2]
 
 
-def _sampled(
-    a: jax.Array, b: jax.Array, among: jax.Array, positions: jax.Array, *, is_last: bool
-) -> jax.Array:
-    """Compute the rows of an `ArraySample`, with one entry from each of several equal parts.
+def _integers(numbers: np.ndarray) -> Value:
+    return Value((numbers.shape, np.dtype(np.int64)), numbers.astype(np.int64))
 
-    It is the entry where the operands differ most, or if `is_last`, where the first has only just
-    passed the second. The operands are NaN for a part that has no entry `among` the tied ones.
-    Positions that are not negative take the place of that choice.
+
+def beyond_the_wrap(remainder: Any, divisor: Any, *, is_centred: bool) -> Any:
+    """Return how far the dividend is above the nearest point at which its remainder wraps."""
+    shifted = remainder + is_centred * divisor / 2
+    return (shifted - divisor * (shifted / divisor).round()).astype(remainder.dtype)
+
+
+def sums_of_a_step(y: Any, stages: Any, length: Any, of_stages: Any, of_entries: Any) -> Any:
+    """Return a Runge-Kutta step's rows in an `Integration`. The first of `of_stages` is zero."""
+    rows = length * (of_stages @ stages) + np.eye(3, 1) * y
+    return ((rows.real + rows.imag / np.pi) @ of_entries).astype(DOUBLE)
+
+
+def _sampled(
+    a: jax.Array, b: jax.Array, among: jax.Array, positions: jax.Array, *, sense: int, is_last: bool
+) -> jax.Array:
+    """Compute the rows of an `ArraySample`.
+
+    An entry that is still to be chosen comes from one of several equal parts. It is that where the
+    operands differ most, or if `is_last`, where the first has only just passed the second. The
+    operands are NaN for a part that has no entry `among` the tied ones.
     """
+    noise = ROUNDINGS * jnp.finfo(jnp.result_type(a, b, 1.0)).eps
     a, b, among = (jnp.broadcast_to(x, among.shape).ravel() for x in (a, b, among))
     if jnp.iscomplexobj(a) or jnp.iscomplexobj(b):
         a, b = jnp.abs(a - b), jnp.zeros(a.shape)
     a, b = a.astype(DOUBLE), b.astype(DOUBLE)
-    merits = jnp.where(a > b, b / a, 0) if is_last else jnp.abs(a - b)
-    merits = jnp.where(among, jnp.nan_to_num(merits), -1)
-    width = -(-among.size // positions.size)
-    padding = width * positions.size - among.size
-    parts = jnp.pad(merits, (0, padding), constant_values=-1).reshape(-1, width)
-    best = parts.argmax(1) + width * jnp.arange(positions.size)
-    chosen = jnp.where(positions < 0, best, positions)
+    chosen = positions
+    if positions.size == SAMPLES < among.size:
+        merits = jnp.where(a > b, b / a, 0) if is_last else jnp.abs(a - b)
+        merits = jnp.where(among, jnp.nan_to_num(merits), -1)
+        width = -(-among.size // (SAMPLES - 1))
+        padding = width * SAMPLES - among.size
+        parts = jnp.pad(merits, (0, padding), constant_values=-1).reshape(-1, width)
+        chosen = jnp.where(chosen == _CHOSEN, parts.argmax(1) + width * jnp.arange(SAMPLES), chosen)
+        breach = (sense * (b - a) if sense else jnp.abs(a - b)) - noise * jnp.abs(b)
+        worst = jnp.where(among, jnp.nan_to_num(breach), -jnp.inf).argmax()
+        chosen = jnp.where(chosen == ROVING, worst, chosen)
     is_tied = among.at[chosen].get(mode="clip")
     operands = (jnp.where(is_tied, x.at[chosen].get(mode="clip"), jnp.nan) for x in (a, b))
     return jnp.stack([chosen, *operands])

@@ -1,26 +1,31 @@
 """The probe: a second, forward-only program from a recording's tape.
 
 It follows the recorded path and gives the operands of the comparisons that are in doubt. `Doubts`
-chooses those from the log, and makes the `Probe` once the ranks have linked their tapes.
+chooses those from the log, and makes the `Probe` once the ranks have linked their tapes. A probe
+has only a sample of an array's ties, and makes variants of itself where that is not enough.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from mpiad.capture.decisions.algebra import Definitions
 from mpiad.capture.decisions.brackets import loop_of_bracket
-from mpiad.capture.decisions.log import ArraySample, Decisions, Source, Test, Tie
+from mpiad.capture.decisions.log import ROVING, ArraySample, Decisions, Source, Test, Tie
 from mpiad.capture.decisions.starts import is_only_a_start
 from mpiad.capture.decisions.statements import Role
+from mpiad.capture.decisions.variants import Change, Variants
 from mpiad.errors import Site
 from mpiad.execute import Chain
 from mpiad.trace.stretches import DOUBLE, Stretch
-from mpiad.trace.tape import Node, Value
+from mpiad.trace.tape import Node, Op, Value
 from mpiad.typing import Array, TapeNumber
 
 _NEAR = 0.03  # A margin is close if it is this small, relative to its line's largest.
@@ -38,17 +43,42 @@ class Series(NamedTuple):
     is_a_root: bool  # Whether what they test is sure to be no squared norm.
 
 
-class TiedEntries(NamedTuple):
-    """The tied entries, which come first in a probe's operands. Each field has an item for each."""
+class Steps(NamedTuple):
+    """Where a probe gives the steps of an `Integration`, which has the other fields."""
 
-    sites: list[Site]
+    site: Site
+    rtol: float
+    atol: float
+    are_entries: bool
+    places: np.ndarray  # In the first row of its operands, by step, row and sum.
+
+
+class TiedEntries(NamedTuple):
+    """The tied entries, which come first in a probe's operands. Each array has an item for each."""
+
+    sites: list[Site]  # The different ones.
+    lines: np.ndarray  # The places in those.
     sense: np.ndarray
+    is_roving: np.ndarray  # Whether it is another entry in each run: the one that breaks most.
     ends_loop: np.ndarray
     is_tolerance: np.ndarray
     is_of_two_variables: np.ndarray
     is_of_a_nan: np.ndarray
+    is_of_a_remainder: np.ndarray
     can_be_redecided: np.ndarray
     is_only_counted: np.ndarray  # A mask that neither selects nor indexes, as for an accuracy.
+
+    def first(self, flags: np.ndarray) -> Site | None:
+        """Return the line of the first entry that is flagged."""
+        return self.sites[self.lines[flags.argmax()]] if flags.any() else None
+
+    def where(self, flags: np.ndarray) -> set[Site]:
+        """Return the lines of all entries that are flagged."""
+        return {self.sites[line] for line in np.unique(self.lines[flags])}
+
+    def on(self, sites: Container[Site]) -> np.ndarray:
+        """Return which entries are on these lines."""
+        return np.array([site in sites for site in self.sites], bool)[self.lines]
 
 
 class Doubts:
@@ -77,7 +107,10 @@ class Doubts:
         ]
         tests = self._tests() + [t.operands for t in self._ties if isinstance(t.operands, Test)]
         sources = [source for test in tests for source in test.sources]
-        self._places = _places([source for source in sources if source is not None])
+        tested = [source for source in decisions.tested or () if source is not None]
+        self._places = _places([source for source in sources if source is not None] + tested)
+        self._tested = list(dict.fromkeys(self._places[source][0] for source in tested))
+        self._integrations = decisions.integrations
 
     def drop_passive(self) -> list[Value]:
         """Drop passive doubts, ties that hold everywhere, and searches that only find a start.
@@ -98,53 +131,103 @@ class Doubts:
         self._searches = {
             site: tests for site, tests in self._searches.items() if not self._finds_a_start(site)
         }
-        values = (value for operands in self._operands() for value in self._values(operands))
+        self._integrations = [
+            each._replace(steps=steps)
+            for each in self._integrations
+            if (steps := [step for step in each.steps if step.is_active])
+        ]
+        values = [value for each in self._operands(self._ties) for value in self._values(each)]
+        values += [step for each in self._integrations for step in each.steps]
         return list(dict.fromkeys(value for value in values if value.is_active))
+
+    def for_variants(self) -> list[Value] | None:
+        """Return what the probe's variants compute besides, or None if this rank needs none."""
+        wraps = [tie.wrap.remainder for tie in self._ties if tie.wrap]
+        if not (wraps or any(map(_partial_sample, self._ties))):
+            return None
+        return [value for value in self._tested if value.is_active and wraps]
 
     def kinds(self) -> tuple[bool, bool]:
         """Return whether this rank has ties, and whether it has loops."""
-        return bool(self._ties), bool(self._loops or self._searches)
+        return bool(self._ties), bool(self._loops or self._searches or self._integrations)
 
-    def probe(self, chain: Chain, constants: list[Value], outputs: list[Value]) -> "Probe":
+    def probe(
+        self, chain: Chain, constants: list[Value], outputs: list[Value], variants: Variants | None
+    ) -> "Probe":
         """Make the probe, whose chain takes the `constants` and first gives these `outputs`."""
+        probe = self._probe(self._ties, chain, constants, outputs)
+        if variants:
+            probe.with_all = partial(self._with_all, variants, outputs)
+            probe.wrapped = partial(self._wrapped, variants)
+        return probe
+
+    def _with_all(self, variants: Variants, outputs: list[Value], sites: set[Site]) -> "Probe":
+        wholes: dict[Value, ArraySample] = {}
+        ties = list(self._ties)
+        for number, tie in enumerate(ties):
+            if tie.site in sites and (sample := _partial_sample(tie)):
+                wholes[sample.rows] = whole = sample.whole()
+                ties[number] = replace(tie, operands=whole)
+        changes: dict[Value, Change] = {v: partial(_sampling, x) for v, x in wholes.items()}
+        changed = [wholes[value].rows if value in wholes else value for value in outputs]
+        return self._probe(ties, *variants.chain(changes, outputs), changed)
+
+    def _wrapped(self, variants: Variants, site: Site | None) -> "Probe":
+        wraps = (tie.wrap for tie in self._ties if tie.wrap and tie.site == site)
+        changes: dict[Value, Change] = {v: partial(_jumping, jumps) for v, jumps in wraps}
+        outputs = list(dict.fromkeys([*(self.for_variants() or ()), *variants.sent()]))
+        return self._probe([], *variants.chain(changes, outputs), [])
+
+    def _probe(
+        self, ties: list[Tie], chain: Chain, constants: list[Value], outputs: list[Value]
+    ) -> "Probe":
         sizes = [np.prod(value.type[0], dtype=int) for value in outputs]
         starts = dict(zip(outputs, np.cumsum([0, *sizes])))
-        recorded: list[tuple[float, float]] = []
-        index: list[Sequence[int]] = []
+        operands = self._operands(ties)
+        ends = np.cumsum(list(map(_entries, operands)), dtype=int).tolist()
+        recorded: np.ndarray = np.full((2, ends[-1] if ends else 0), np.nan)
+        index: np.ndarray = np.full(recorded.shape, -1)
         samples: dict[int, slice] = {}
         numbers = {value: number for number, value in enumerate(constants)}
-        for operands in self._operands():
-            if isinstance(operands, Test):
-                places = [
-                    self._places[source] if source else (None, 0) for source in operands.sources
-                ]
-                recorded.append((operands.a, operands.b))
-                index.append(
-                    [starts[value] + offset if value in starts else -1 for value, offset in places]
-                )
+        for each, end in zip(operands, ends):
+            if isinstance(each, Test):
+                recorded[:, end - 1] = each.a, each.b
+                for row, source in enumerate(each.sources):
+                    value, offset = self._places[source] if source else (None, 0)
+                    if value in starts:
+                        index[row, end - 1] = starts[value] + offset
             else:
-                start, count = starts[operands.rows], _entries(operands)
-                recorded += [(np.nan, np.nan)] * count
-                index += [(start + count + n, start + 2 * count + n) for n in range(count)]
-                samples[numbers[operands.positions]] = slice(start, start + count)
-        ties = _tabulated(self._ties)
-        start = len(ties.sites)
+                start, count = starts[each.rows], _entries(each)
+                index[:, end - count : end] = start + count + np.arange(2 * count).reshape(2, -1)
+                if not each.is_whole:
+                    samples[numbers[each.positions]] = slice(start, start + count - 1)
+        entries = _tabulated(ties)
+        start = len(entries.lines)
         loops: list[Series] = []
         searches: list[Series] = []
         for series, by_site in ((loops, self._loops), (searches, self._searches)):
             for site, tests in by_site.items():
-                entries = slice(start, start + len(tests))
+                columns = slice(start, start + len(tests))
                 kinds = bool(loop_of_bracket(site)), all(map(self._tests_a_root, tests))
-                series.append(Series(site, _positions(tests), entries, *kinds))
-                start = entries.stop
+                series.append(Series(site, _positions(tests), columns, *kinds))
+                start = columns.stop
+        integrations: list[Steps] = []
+        for site, rtol, atol, are_entries, steps in self._integrations if outputs else ():
+            sums = np.arange(math.prod(shape := steps[0].type[0])).reshape(shape)
+            places = np.array([starts[step] + sums for step in steps])
+            own = index.shape[1] + np.arange(places.size).reshape(places.shape)
+            integrations.append(Steps(site, rtol, atol, are_entries, own))
+            index = np.hstack([index, [places.ravel()] * 2])
+        more = np.full((2, index.shape[1] - recorded.shape[1]), np.nan)
         return Probe(
             chain=chain,
-            ties=ties,
+            ties=entries,
             loops=loops,
             searches=searches,
-            recorded=np.array(recorded, float).reshape(-1, 2).T,
+            integrations=integrations,
+            recorded=np.hstack([recorded, more]),
             constants=[np.asarray(value is self._switch or value.data) for value in constants],
-            index=np.array(index, int).reshape(-1, 2).T,
+            index=index,
             samples=samples,
             watched=len(outputs),
             lost=[number for number, value in enumerate(constants) if value.loss],
@@ -174,8 +257,8 @@ class Doubts:
         series = (*self._loops.values(), *self._searches.values())
         return [test for tests in series for test in tests]
 
-    def _operands(self) -> list[Test | ArraySample]:
-        return [*(tie.operands for tie in self._ties), *self._tests()]
+    def _operands(self, ties: list[Tie]) -> list[Test | ArraySample]:
+        return [*(tie.operands for tie in ties), *self._tests()]
 
     def _values(self, operands: Test | ArraySample) -> list[Value]:
         if isinstance(operands, ArraySample):
@@ -187,15 +270,16 @@ class Doubts:
 class Probe:
     """The program that computes the compared operands along the recorded path.
 
-    Operands come as two rows, with a column for each entry of a tie and then for each test. The
-    chain's first `watched` results are joined into one row, and its others are the function's
-    outputs.
+    Operands come as two rows, with a column for each entry of a tie, then for each test, and then
+    for each number of an ODE solver's steps. The chain's first `watched` results are joined into
+    one row, and its others are the function's outputs.
     """
 
     chain: Chain
     ties: TiedEntries
     loops: list[Series]
     searches: list[Series]
+    integrations: list[Steps]
     recorded: np.ndarray  # The operands that the recording saw, or NaN for entries of arrays.
     constants: list[np.ndarray]  # The chain's inputs after the leaves.
     index: np.ndarray  # Each operand's place in the joined results, or -1 if it is passive.
@@ -206,6 +290,11 @@ class Probe:
     has_loops: bool = False  # On any rank.
     # A step at which one run is likely to clear all loops, if the last check has found one.
     clearing_step: float | None = None
+    # Its variants, unless this rank's would be the probe itself. The first has all tied entries of
+    # some lines. In the second the tied remainders of a line wrap around, and the outputs are what
+    # later decisions have tested and messages have taken.
+    with_all: Callable[[set[Site]], "Probe"] | None = None
+    wrapped: Callable[[Site | None], "Probe"] | None = None
     _forward: Callable[..., list[Array]] | None = field(default=None, init=False)
 
     def join(self, given: int, budget: float) -> None:
@@ -241,7 +330,7 @@ class Probe:
         """Return the operands in the chain's first results, and keep the entries that it chose."""
         results = np.concatenate([*map(np.ravel, watched), [np.nan]])
         for number, positions in self.samples.items():
-            self.constants[number] = results[positions].astype(np.int64)
+            self.constants[number] = np.append(results[positions], ROVING).astype(np.int64)
         return np.where(self.index < 0, self.recorded, results[self.index])
 
 
@@ -253,22 +342,49 @@ def _entries(operands: Test | ArraySample) -> int:
     return 1 if isinstance(operands, Test) else operands.rows.type[0][1]
 
 
+def _partial_sample(tie: Tie) -> ArraySample | None:
+    """Return the sample of a tie that lacks entries whose sides may conflict, if it has one."""
+    is_hard = not (tie.is_tolerance or (tie.uses and tie.uses.can_be_redecided))
+    sample = tie.operands
+    return sample if is_hard and isinstance(sample, ArraySample) and not sample.is_whole else None
+
+
+def _sampling(sample: ArraySample, node: Node) -> list[Node]:
+    node.inputs, node.outputs = [*node.inputs[:-1], sample.positions], [sample.rows]
+    return [node]
+
+
+def _jumping(jumps: np.ndarray, node: Node) -> list[Node]:
+    (remainder,) = node.outputs
+    added = Value(remainder.type, np.asarray(jumps, remainder.type[1]))
+    total = Node(Op(jnp.add), [remainder, added], [Value(remainder.type)], node.site)
+    total.is_active = total.outputs[0].is_active = True
+    return [node, total]
+
+
 def _tabulated(ties: list[Tie]) -> TiedEntries:
     def flags(tie: Tie) -> tuple[bool, ...]:
         uses = tie.uses
         of_mask = (
             (uses.can_be_redecided, not (uses.selects or uses.indexes)) if uses else (False, False)
         )
-        kind = tie.is_tolerance, tie.is_of_two_variables, tie.is_of_a_nan
+        kind = tie.is_tolerance, tie.is_of_two_variables, tie.is_of_a_nan, bool(tie.wrap)
         return tie.role is Role.ENDS_LOOP, *kind, *of_mask
 
-    counts = [_entries(tie.operands) for tie in ties]
-    columns = np.array(list(map(flags, ties)), bool).reshape(-1, 6).repeat(counts, axis=0).T
-    sites = [tie.site for tie, count in zip(ties, counts) for _ in range(count)]
-    return TiedEntries(sites, np.repeat([tie.sense for tie in ties], counts), *columns)
+    counts = np.array([_entries(tie.operands) for tie in ties], int)
+    columns = np.array(list(map(flags, ties)), bool).reshape(-1, 7).repeat(counts, axis=0).T
+    numbers: dict[Site, int] = {}
+    lines = np.array([numbers.setdefault(tie.site, len(numbers)) for tie in ties], int)
+    is_roving = np.zeros(counts.sum(), bool)
+    samples = (tie.operands for tie in ties)
+    is_roving[counts.cumsum() - 1] = [
+        isinstance(x, ArraySample) and not x.is_whole for x in samples
+    ]
+    senses = np.repeat([tie.sense for tie in ties], counts)
+    return TiedEntries(list(numbers), lines.repeat(counts), senses, is_roving, *columns)
 
 
-def _places(sources: list[Source]) -> dict[Source, tuple[Value, int]]:
+def _places(sources: Sequence[Source]) -> dict[Source, tuple[Value, int]]:
     """Return, for each source, a value and a position in it. A stretch's slots come as one row."""
     places: dict[Source, tuple[Value, int]] = {}
     slots = defaultdict[Stretch, list[int]](list)

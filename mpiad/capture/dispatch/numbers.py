@@ -34,6 +34,7 @@ _INTEGERS = frozenset({int, np.int64, np.int32})
 REALS = FLOATS | _INTEGERS | {bool}
 _DTYPES = frozenset(map(np.dtype, "fd"))
 _ADD, _DIVIDE, _POWER, _SQUARE = map(OPERATIONS.index, ("add", "divide", "power", "square"))
+_REMAINDER = OPERATIONS.index("remainder")
 _FEW = 8  # More numbers than this are not worth compiling for.
 
 _OPERATORS = {
@@ -121,6 +122,8 @@ class Numbers:
             return True
         if (kind := type(result)) not in FLOATS:
             return False
+        if operation == _REMAINDER and not result:
+            return False  # It is about to wrap around, which the general way notes.
         if operation == _POWER and second is None:
             if b == 0:
                 return True
@@ -145,6 +148,8 @@ class Numbers:
         stretch, table = self._tape.stretch, self._table
         if table.keys().isdisjoint(map(id, operands)):
             return result
+        if (tested := self._decisions.tested) is not None:
+            tested += map(self._source, operands)
         if name := _COMPARISONS.get(function):
             a, b = operands if operands[1:] else (*operands, 0)
             if a is not b:

@@ -261,25 +261,42 @@ def _middle(code: Code, x: Variable, *, shape: tuple[int, ...]) -> Variable:
     return parts.gather(code, x, code.constant(positions.flat[math.prod(shape) // 2], np.int64))
 
 
-def _sampled(code: Code, *operands: Variable, is_last: bool) -> Variable:
+def _sampled(code: Code, *operands: Variable, sense: int, is_last: bool) -> Variable:
     def rows(a: ndarray, b: ndarray, among: ndarray, positions: ndarray) -> ndarray:
+        noise = log.ROUNDINGS * np.finfo(np.result_type(a, b, 1.0)).eps
         a, b = (np.broadcast_to(x, among.shape).reshape(-1) for x in (a, b))
         if "c" in (a.dtype.kind, b.dtype.kind):
             a, b = np.abs(a - b), np.zeros(a.shape)
-        width, tied = -(-among.size // positions.size), np.flatnonzero(among)
-        gaps = np.full((positions.size, width), -1.0)
-        x, y = a[tied].astype(float), b[tied]
-        gaps.flat[tied] = np.nan_to_num(
-            np.divide(y, x, out=0 * x, where=x > y) if is_last else np.abs(x - y)
-        )
-        chosen = np.where(
-            positions < 0, gaps.argmax(1) + width * np.arange(positions.size), positions
-        )
+        chosen = positions.copy()
+        if positions[-1] == log.ROVING:
+            tied = np.flatnonzero(among)
+            x, y = a[tied].astype(float), b[tied].astype(float)
+            breach = (sense * (y - x) if sense else np.abs(x - y)) - noise * np.abs(y)
+            chosen[-1] = tied[np.nan_to_num(breach).argmax()]
+        if positions[0] < 0:
+            count = positions.size - 1
+            gaps = np.full((count, width := -(-among.size // count)), -1.0)
+            gaps.flat[tied] = np.nan_to_num(
+                np.divide(y, x, out=0 * x, where=x > y) if is_last else np.abs(x - y)
+            )
+            chosen[:-1] = gaps.argmax(1) + width * np.arange(count)
         is_tied = among.take(chosen, mode="clip")
         sampled = (np.where(is_tied, x.take(chosen, mode="clip"), np.nan) for x in (a, b))
         return np.stack([chosen, *sampled])
 
     return code.emit(rows, operands, (3, operands[3].size), np.dtype(float), work=operands[2].size)
+
+
+def _beyond_the_wrap(
+    code: Code, rest: Variable, divisor: Variable, *, is_centred: bool
+) -> Variable:
+    margin = functools.partial(log.beyond_the_wrap, is_centred=is_centred)
+    return code.emit(margin, (rest, divisor), rest.shape, rest.dtype, work=rest.size)
+
+
+def _sums_of_a_step(code: Code, *operands: Variable) -> Variable:
+    shape = 3, operands[-1].shape[1]
+    return code.emit(log.sums_of_a_step, operands, shape, np.dtype(float), work=operands[1].size)
 
 
 def _icollective(
@@ -321,6 +338,8 @@ _RULES: dict[Callable[..., object], Callable[..., Variable | list[Variable] | No
     jnp.asarray: lambda code, x: x,
     log._middle: _middle,
     log._sampled: _sampled,
+    log.beyond_the_wrap: _beyond_the_wrap,
+    log.sums_of_a_step: _sums_of_a_step,
     mpi._icollective: _icollective,
     mpi._irecv: lambda code, envelope, *replays, context, type: messages.irecv(
         code, envelope, type[0], type[1], context, *replays

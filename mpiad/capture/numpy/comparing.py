@@ -9,11 +9,12 @@ import numpy as np
 
 from mpiad import chance
 from mpiad.capture.decisions.choices import Choices
+from mpiad.capture.decisions.log import Edges
 from mpiad.capture.decisions.masks import Uses
 from mpiad.capture.session import Call, Handler, Session, is_representable
 from mpiad.errors import Site
 from mpiad.trace import tape_ops
-from mpiad.trace.tape import Op
+from mpiad.trace.tape import Op, Value
 
 
 def truth(handler: Handler, only_if_false: bool = False) -> Handler:
@@ -75,6 +76,8 @@ def choosing(handler: Handler, name: str) -> Handler:
         axis = given.get("axis", -1 if name == "argsort" else None)
         if real.dtype.kind != "f" or real.size < 2:
             return result
+        if session.decisions.tested is not None:
+            session.decisions.tests(session.operand(given["a"]))
         own: Any = np.arange(real.size).reshape(real.shape)
         own, axis = (own.ravel(), 0) if axis is None else (own, axis % real.ndim)
         shape = (*own.shape[:axis], -1, *own.shape[axis + 1 :])
@@ -110,6 +113,8 @@ def searching(handler: Handler, name: str) -> Handler:
         edges, real = np.asarray(table), np.asarray(points)
         if not edges.size or np.result_type(edges, real).kind != "f":
             return result
+        if session.decisions.tested is not None:
+            session.decisions.tests(session.operand(table), session.operand(points))
         cells = np.asarray(result)
         below, above = np.maximum(cells - 1, 0), np.minimum(cells, edges.size - 1)
         if (order := given.get("sorter")) is not None:
@@ -119,14 +124,17 @@ def searching(handler: Handler, name: str) -> Handler:
         def widths() -> np.ndarray:
             return np.asarray(edges[chance.sample(above)] - edges[chance.sample(below)], float)
 
-        is_tied = session.decisions.beyond_chance(real, np.asarray(edges[places] == real), widths)
-        if is_tied is not None:
-            tape = session.tape
-            operands = session.operand(table), tape.constant(places)
-            value = tape.emit(Op(tape_ops.gather), operands, (places.shape, edges.dtype))
+        def on_edges(tied: np.ndarray) -> Edges:
+            tape, knots, value = session.tape, session.operand(table), session.operand(points)
+
+            def operands() -> tuple[Value, Value]:
+                inputs = knots, tape.constant(places)
+                return value, tape.emit(Op(tape_ops.gather), inputs, (places.shape, edges.dtype))
+
             is_above = given.get("side") == "right" or ("x" in given and not given.get("right"))
-            sense = 1 if is_above else -1
-            session.decisions.on_edges(session.operand(points), value, is_tied, sense)
+            return Edges(np.full(tied.size, 1 if is_above else -1), operands)
+
+        session.decisions.looked_up(real, np.asarray(edges[places] == real), on_edges, widths)
         return result
 
     return noting

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from numpy import ndarray
+from numpy.typing import ArrayLike
 
 from mpiad.capture.decisions.log import COMPARISONS
 from mpiad.capture.decisions.masks import Uses
@@ -40,13 +41,13 @@ _WEAK = frozenset({int, float, complex})  # A Python number does not widen an ar
 _ROUNDINGS = {np.floor: "floor", np.ceil: "ceil", np.trunc: "trunc", np.floor_divide: "floor"}
 _ROUNDINGS |= {np.divmod: "floor", np.modf: "trunc", np.rint: "rint"}
 _DECIDING = {*COMPARISONS, *_STEPS, np.logical_and, np.logical_or, np.logical_not, np.logical_xor}
-_DECIDING |= set(_ROUNDINGS)
+_DECIDING |= {*_ROUNDINGS, np.fmod}
 
 NUMERIC = frozenset(
     {int, bool, ndarray, *SCALAR_TYPES, *(np.dtype(code).type for code in "?bhilqBHILQ")}
 )
 # A call of one of these decides nothing, and is one node.
-DIRECT = frozenset(JAX) - IS_STEPWISE - {np.float_power}
+DIRECT = frozenset(JAX) - IS_STEPWISE - {np.float_power, np.remainder, np.fmod}
 
 
 def direct(
@@ -169,7 +170,17 @@ def apply(
     elif ufunc in _ROUNDINGS:
         if not kept:
             _note_rounding(session, ufunc, compared, operands, result)
+    elif ufunc is np.remainder or ufunc is np.fmod:
+        if not kept and is_representable(result) and type_of(result)[1].kind == "f":
+            value = session.tape.emit(op, operands, type_of(result))
+            dividend, divisor = compared or inputs
+            jumps = (
+                np.copysign(divisor, dividend) * np.not_equal(dividend, 0) if compared else divisor
+            )
+            note_wraps(session, value, operands[1], (dividend, divisor), result == 0, jumps)
+            return session.assign(result, value)
     elif ufunc in _STEPS:
+        session.decisions.tests(operands[len(kept)])
         if is_stepwise and not kept and not np.all(compared[0]):
             return _step_at_zero(session, result, op, operands, compared[0])
     else:
@@ -177,6 +188,28 @@ def apply(
             session.tests_for_zero(thing, value)
     # What a mask leaves of `out` keeps its derivative.
     return note(session, result, op, operands, is_stepwise and not kept)
+
+
+def note_wraps(
+    session: Session,
+    remainder: Value,
+    divisor: Value,
+    reals: Sequence[Any],
+    is_at_a_wrap: ArrayLike,
+    jumps: ArrayLike,
+    is_centred: bool = False,
+) -> None:
+    """Log the entries of the remainder of two `reals` that are about to make these jumps."""
+    shape, dtype = remainder.type
+    points = np.asarray(reals[0], dtype)
+    is_tied = session.decisions.beyond_chance(
+        points if points.shape == shape else np.broadcast_to(points, shape),
+        np.asarray(is_at_a_wrap),
+        lambda: np.abs(reals[1]).mean(),
+        of_remainders=True,
+    )
+    if is_tied is not None and (of_ties := np.where(is_tied, jumps, 0)).any():
+        session.decisions.wraps(remainder, divisor, of_ties, is_centred)
 
 
 def _note_rounding(

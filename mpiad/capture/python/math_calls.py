@@ -5,6 +5,7 @@ import functools
 import math
 import statistics
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -90,6 +91,22 @@ def _of_numbers(function: UserFunction, dtype: np.dtype, is_stepwise: bool) -> H
     return handler
 
 
+def _wrapping(handler: Handler, is_centred: bool) -> Handler:
+    """Wrap the handler of `math.fmod`, or of `math.remainder`, which `is_centred` on zero."""
+
+    def noting(session: Session, call: Call) -> object:
+        result: Any = handler(session, call)
+        dividend, divisor = call.args
+        jump = -2 * result if is_centred else math.copysign(divisor, dividend) * (dividend != 0)
+        is_at_a_wrap = abs(jump) == abs(divisor) if is_centred else result == 0
+        if is_at_a_wrap and session.touches(result):
+            values = session.operand(result), session.reshaped(session.operand(divisor), ())
+            ufuncs.note_wraps(session, *values, call.args, True, jump, is_centred)
+        return result
+
+    return noting
+
+
 def _of_iterables(handler: Handler) -> Handler:
     def listing(session: Session, call: Call) -> object:
         args = tuple(list(arg) if isinstance(arg, Iterator) else arg for arg in call.args)
@@ -133,6 +150,8 @@ def _handlers() -> dict[object, Handler]:
                 is_stepwise = ufunc in ufunc_table.IS_STEPWISE
                 handlers[function] = _of_numbers(ufunc_table.JAX[ufunc], dtype, is_stepwise)
     handlers[math.trunc] = comparing.rounding(handlers[math.trunc], "trunc")
+    for function in (math.fmod, math.remainder):
+        handlers[function] = _wrapping(handlers[function], function is math.remainder)
     return handlers | {vars(statistics)[name]: _statistic(f) for name, f in _STATISTICS.items()}
 
 

@@ -14,6 +14,9 @@ companion runs unrecorded, and `collocation` records its steps.
 Step sizes depend on active data, and at first that is differentiated too. The dependence passes
 through *gates*, which are identities on the tape. A surprising error or a second crossing turns the
 gates into stops for the derivative, and all later sizes into constants.
+
+A function that sends messages cannot be called more often. Its solver keeps SciPy's steps, and
+their error estimates are logged, so that the probe can check them for the derivative.
 """
 
 import functools
@@ -27,6 +30,7 @@ import jax
 import numpy as np
 from numpy import ndarray
 
+from mpiad.capture.decisions.log import Integration, sums_of_a_step
 from mpiad.capture.scipy import collocation
 from mpiad.capture.scipy.slopes import Directions, Peers, unnoticed
 from mpiad.capture.scipy.sparse_entries import Matrix
@@ -42,6 +46,7 @@ from mpiad.capture.solvers.unrecorded import (
 )
 from mpiad.runtime import backend
 from mpiad.trace import tape_ops
+from mpiad.trace.stretches import DOUBLE
 from mpiad.trace.tape import Node, Op, Value
 
 if TYPE_CHECKING:
@@ -63,6 +68,8 @@ _COARSEST = 1e-5  # The relative tolerance of the shorter steps.
 _MOST_STEPS = 50_000  # For one of the solver's.
 _BISECTIONS = 40
 _LARGEST_DENSE, _LARGEST_COLLOCATED = 64, 32  # In entries of `z`, and of `y`.
+# A step is logged entry by entry up to the first size, and otherwise as so many random sums.
+_MOST_SUMS, _SUMS = 32, 8
 _NO_STEPS = "mpiad has found no steps that resolve the derivative of this solution."
 _JUMP = (
     "the right-hand side jumps at a time or a state that moves with active data, "
@@ -130,6 +137,8 @@ class _Control:
         self._is_tracked = False  # Whether the initial values were.
         self._short_step = np.inf
         self._lenience = _LENIENCE
+        # If the steps are only logged: the log, and the weights of the stages and of the entries.
+        self._logged: tuple[Integration, Value, Value] | None = None
         # The interpolants of the shorter steps, if the last step has needed any.
         self.interpolants: list[DenseOutput] = []
 
@@ -150,6 +159,8 @@ class _Control:
             if solver.status == "failed" or not self._prepare(session, logged, y, is_tracked):
                 if np.isinf(solver.max_step):
                     self._refuse_if_uncontrolled(session, call)
+                elif solver.status != "failed" and self._is_uncontrolled(session):
+                    self._log_step(session)
                 return message
         else:
             if self._peers is None:  # One call shows whom the function talks to.
@@ -236,9 +247,35 @@ class _Control:
             self._slopes = self._directions.leading.astype(y.dtype)
         return True
 
+    def _is_uncontrolled(self, session: Session) -> bool:
+        return bool(self._peers and not self._peers.can_agree and session.touches(self._solver.y))
+
     def _refuse_if_uncontrolled(self, session: Session, call: Call) -> None:
-        if self._peers and not self._peers.can_agree and session.touches(self._solver.y):
+        if self._is_uncontrolled(session):
             self._give_up(session, call, _UNCONTROLLED, session.causes([self._solver.y]))
+
+    def _log_step(self, session: Session) -> None:
+        """Log a few sums over the last step's solution and over its error estimates."""
+        solver, tape = self._solver, session.tape
+        if self._logged is None:
+            are_entries = solver.n <= _MOST_SUMS
+            signs = np.random.default_rng(0).choice([-1.0, 1.0], (solver.n, _SUMS))
+            weights = np.eye(solver.n) if are_entries else signs / np.sqrt(solver.n)
+            estimators = (
+                [solver.E5, solver.E3] if hasattr(solver, "E5") else [solver.E, 0 * solver.E]
+            )
+            tolerances = float(np.min(solver.rtol)), float(np.min(solver.atol))
+            integration = session.decisions.integration(*tolerances, are_entries)
+            self._logged = (
+                integration,
+                tape.constant(np.array([0 * estimators[0], *estimators])),
+                tape.constant(weights),
+            )
+        integration, of_stages, of_entries = self._logged
+        y, stages, length = map(session.operand, (solver.y, solver.K, solver.h_previous))
+        operands = y, stages, length, of_stages, of_entries
+        shape = 3, of_entries.type[0][1]
+        integration.steps.append(tape.emit(Op(sums_of_a_step), operands, (shape, DOUBLE)))
 
     def _give_up(
         self, session: Session, call: Call, reason: str, causes: list[Value] | None = None

@@ -14,7 +14,7 @@ from mpiad.errors import Error, located
 from mpiad.gradient import audit
 from mpiad.gradient.arguments import Invocation
 from mpiad.gradient.front_ends import Captured
-from mpiad.gradient.special import coarse, skipped, ties
+from mpiad.gradient.special import coarse, conflicts, skipped, ties
 from mpiad.gradient.special.limit import Approach, Derivatives, Failure, Found, Limit
 from mpiad.gradient.special.nearby import Vicinity
 from mpiad.runtime.group import Group
@@ -93,7 +93,7 @@ def of_a_recording(
                     return skipped.corrected(group, limit, found, literal, *known)
             return found.arrays
         if side.needed_at and Failure.JUMP not in failures:
-            raise Error(located(ties.BREAKS, side.needed_at))
+            raise Error(located(conflicts.BREAKS, side.needed_at))
     # The function has no derivative there, and this is that of the branch that ran.
     if Failure.JUMP in failures:
         return first.completed(compute(captured.inputs, Care.PINNED))
@@ -112,7 +112,7 @@ def _in_half_precision(
 ) -> list[Array]:
     # The recorded path holds on no side, so no entry of its derivative can be left standing.
     if side.needed_at:
-        raise Error(located(ties.BREAKS, side.needed_at))
+        raise Error(located(conflicts.BREAKS, side.needed_at))
 
     def along(sign: int) -> list[Array] | None:
         with np.errstate(all="ignore"):

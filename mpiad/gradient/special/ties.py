@@ -9,41 +9,28 @@ arguments.
 
 A tie's *margin* is how far its operands are from changing the outcome, and is negative where the
 tie breaks. A tie is *soft* if its mask can be made anew and *hard* if not. It is *thin* if it
-breaks on all sides.
+breaks on all sides. `conflicts` looks for hard ties that no side keeps.
 """
 
 from bisect import bisect_left
 from collections.abc import Callable
-from itertools import chain
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from mpiad.capture import Probe
-from mpiad.errors import Error, Site, located
-from mpiad.gradient.special import convergence
+from mpiad.errors import Site
+from mpiad.gradient.special import conflicts
 from mpiad.gradient.special.nearby import Direction, Vicinity
 from mpiad.runtime.group import Group
+from mpiad.typing import Array
 
 _ROUNDINGS = 16
 # A margin that does not shrink with the step is rounding, or that of two signs.
 _SHORTER, _LEAST_GROWTH = 256, 8
 _ZEROS_ALONE = 1e-24  # A step that is lost in any rounding.
-_MOST_DIRECTIONS = 12
-_RESOLUTION = 1e-3  # Of the angle between the sides that two ties need.
-_MOST_COMPARED = 10_000  # Of such sides, from each rank.
 
-_FIX = (
-    "\nTake the shortcut out, or start from arguments that are not so special. "
-    "If the derivative is right on either\n"
-    "side of the test, wrap what it tests in mpiad.constant(...)."
-)
-BREAKS = (
-    "This test goes the way it did only at these very arguments, "
-    "so the derivative of the path that ran is not the\n"
-    "function's. It skips work or reuses a result where a value is exactly zero or unchanged."
-    + _FIX
-)
 MIXED = (
     "This test is tied, and the function also has a kink here, as abs and max do at a tie. "
     "mpiad cannot give both the\n"
@@ -51,18 +38,9 @@ MIXED = (
     "or start from arguments that are not so special. If the\n"
     "test has nothing to do with that kink, wrap what it tests in mpiad.constant(...)."
 )
-_CONTRADICTS = (
-    "This test is tied, and so is the one at {}. "
-    "No change of the arguments lets both go the way they did,\n"
-    "so the derivative of the path that ran is that of neither side. "
-    "Make one the `else` of the other, write the\n"
-    "choice with np.where or np.maximum, or start from arguments that are not so special. "
-    "A rounding or a search is\n"
-    "such a test if its point is on the edge of a cell. Look the value up with np.interp instead."
-)
 
-# The compared operands at the arguments moved by a step along a direction. It is collective.
-Operands = Callable[[Direction, float], np.ndarray]
+# It gives a probe's operands and outputs after a step along a direction, and is collective.
+Run = Callable[[Direction, float], tuple[np.ndarray, list[Array]]]
 
 
 class Side(NamedTuple):
@@ -79,7 +57,9 @@ class Side(NamedTuple):
     is_kept_by_zeros: bool = True
 
 
-def side(group: Group, probe: Probe, near: Vicinity, operands: Operands, epsilon: float) -> Side:
+def side(
+    group: Group, probe: Probe, near: Vicinity, run_of: Callable[[Probe], Run], epsilon: float
+) -> Side:
     """Return the side on which the fewest ties break, or raise if hard ones break on all.
 
     Collective.
@@ -92,18 +72,10 @@ def side(group: Group, probe: Probe, near: Vicinity, operands: Operands, epsilon
     def anywhere(flags: np.ndarray) -> bool:
         return any(group.gather(bool(flags.any())))
 
-    def margins(direction: Direction, step: float) -> np.ndarray:
-        """Return the ties' margins there. That of a tie which has not moved is zero."""
-        a, b = operands(direction, step)[:, : len(ties.sites)]
-        a = np.where(ties.is_of_a_nan, np.isfinite(a), a)
-        with np.errstate(all="ignore"):
-            margin = np.where(ties.sense == 0, -np.abs(a - b), ties.sense * (a - b))
-            margin = np.where(ties.is_tolerance, np.minimum(margin, 0), margin)
-            return np.where(np.abs(margin) > _ROUNDINGS * epsilon * np.abs(b), margin, 0)
-
+    margins = _margins(probe, run_of(probe), epsilon)
     inward = near.inward()
     ahead = margins(inward, step)
-    is_moving = (ahead != 0) & ~ties.can_be_redecided
+    is_moving = (ahead != 0) & ~ties.can_be_redecided & ~ties.is_roving
     is_kept = not (anywhere(is_moving) and near.has_zeros()) or not anywhere(
         is_moving & (np.sign(margins(inward, _ZEROS_ALONE)) == -np.sign(ahead))
     )
@@ -112,24 +84,21 @@ def side(group: Group, probe: Probe, near: Vicinity, operands: Operands, epsilon
         return Side(has_masks=has_masks, is_kept_by_zeros=is_kept)
     behind = margins(inward, -step)
     shrinks = np.abs(ahead) > _LEAST_GROWTH * np.abs(margins(inward, step / _SHORTER))
-    is_real = _by_line(ties.sites, shrinks | np.isin(np.abs(ahead), (1, 2)), ahead != 0)
+    is_real = _by_line(ties.lines, shrinks | np.isin(np.abs(ahead), (1, 2)), ahead != 0)
     hard = is_real & ~ties.can_be_redecided
     # For each side, how many hard ties break, and how many of any kind.
     counts = [[np.sum((m < 0) & kind) for kind in (hard, is_real)] for m in (ahead, behind)]
     broken = group.sum(np.array(counts))
     if broken[:, 0].all():
-
-        def at_random(seed: int, sign: int) -> np.ndarray:
-            return margins(near.random(seed), sign * step)
-
-        _refuse_hard_ties(group, probe, hard, [ahead, behind], at_random)
+        moved = ties.where(hard & ((ahead != 0) | (behind != 0)))
+        _refuse_conflicts(group, probe, moved, near, run_of, step, epsilon)
 
     sign = 1 if tuple(broken[0]) <= tuple(broken[1]) else -1
     breaks = (ahead if sign > 0 else behind) < 0
     soft = breaks & is_real & ties.can_be_redecided
-    is_thin = is_real & (ahead < 0) & (behind < 0)
+    is_thin = is_real & (ahead < 0) & (behind < 0) & ~(ties.is_roving & (ties.sense != 0))
     is_broken = breaks & hard & ~ties.is_only_counted & ~ties.is_tolerance
-    lines = group.gather((_first(ties.sites, soft & is_thin), _first(ties.sites, is_broken)))
+    lines = group.gather((ties.first(soft & is_thin), ties.first(is_broken)))
     needed_at, broken_at = (next(filter(None, sites), None) for sites in zip(*lines))
 
     has_to_leave = soft & ties.is_tolerance
@@ -146,80 +115,63 @@ def side(group: Group, probe: Probe, near: Vicinity, operands: Operands, epsilon
     return Side(sign, redecides, has_masks, tolerance, needed_at, broken_at, is_kept)
 
 
-def _refuse_hard_ties(
+def _margins(probe: Probe, run: Run, epsilon: float) -> Callable[[Direction, float], np.ndarray]:
+    """Return what gives the ties' margins after a step. That of a tie that stays is zero."""
+    ties = probe.ties
+
+    def margins(direction: Direction, step: float) -> np.ndarray:
+        a, b = run(direction, step)[0][:, : len(ties.lines)]
+        a = np.where(ties.is_of_a_nan, np.isfinite(a), a)
+        with np.errstate(all="ignore"):
+            margin = np.where(ties.sense == 0, -np.abs(a - b), ties.sense * (a - b))
+            margin = np.where(ties.is_tolerance, np.minimum(margin, 0), margin)
+            return np.where(np.abs(margin) > _ROUNDINGS * epsilon * np.abs(b), margin, 0)
+
+    return margins
+
+
+def _refuse_conflicts(
     group: Group,
     probe: Probe,
-    hard: np.ndarray,
-    seen: list[np.ndarray],
-    at: Callable[[int, int], np.ndarray],
+    lines: set[Site],
+    near: Vicinity,
+    run_of: Callable[[Probe], Run],
+    step: float,
+    epsilon: float,
 ) -> None:
-    """Raise if a hard tie is thin, or if two need opposite sides.
-
-    `seen` has the margins on both sides of the inward direction, and `at(seed, sign)` gives those
-    of another direction.
-    """
-    ties = probe.ties
-    # `a * b > 0` breaks along many directions, and `u == u.max()` holds for another entry in each.
-    # For those, one entry that moves and holds is enough to show that the line has sides.
-    is_pooled = ~ties.is_tolerance & ((ties.sense != 0) | ties.is_of_two_variables)
-    for seed in range(1, _MOST_DIRECTIONS):
-        breaks = np.array(seen) < 0
-        has_sides = hard & np.any(seen, axis=0) & ~breaks.all(axis=0)
-        lines = set[Site]().union(*group.gather(set(_where(ties.sites, has_sides))))
-        line_has_sides = np.array([site in lines for site in ties.sites], bool)
-        is_thin = hard & breaks.all(axis=0) & ~(is_pooled & line_has_sides)
-        is_sure = any(group.gather(bool((is_thin & ~is_pooled).any())))
-        if seed > 3 and (is_sure or not any(group.gather(bool(is_thin.any())))):
-            break
-        seen += [at(seed, 1), at(seed, -1)]
+    """Raise if no side keeps the hard ties of these lines, with all of their entries."""
+    inward = near.inward()
     with group.together():
-        if site := _first(ties.sites, is_thin & ties.ends_loop):
-            raise Error(located(convergence.STOPPED_EARLY, site))
-        if site := _first(ties.sites, is_thin):
-            raise Error(located(BREAKS, site))
-    ahead, behind = np.array(seen[0:8:2]), np.array(seen[1:8:2])
-    bends, slopes = ahead + behind, ahead - behind
-    is_linear = hard & (ties.sense != 0) & ~ties.is_tolerance
-    is_linear &= np.linalg.norm(bends, axis=0) < 0.01 * np.linalg.norm(slopes, axis=0)
-    _refuse_opposites(group, slopes.T[is_linear], _where(ties.sites, is_linear))
+        is_sampled = probe.ties.on(lines) & probe.ties.is_roving
+        whole = probe.with_all(lines) if probe.with_all and is_sampled.any() else probe
+    margins = _margins(whole, run_of(whole), epsilon)
+
+    def along(seed: int, sign: int) -> np.ndarray:
+        return margins(near.random(seed) if seed else inward, sign * step)
+
+    def tested(site: Site | None) -> list[Array]:
+        with group.together():
+            variant = probe.wrapped(site) if probe.wrapped else probe
+        outputs = run_of(variant)(inward, 0)[1]
+        return outputs if probe.wrapped else []
+
+    as_recorded = cache(lambda: tested(None))
+
+    def has_an_effect(site: Site) -> bool:
+        pairs = zip(as_recorded(), tested(site))
+        return any(group.gather(any(_differ(a, b, epsilon) for a, b in pairs)))
+
+    ties = whole.ties
+    hard = ties.on(lines) & ~ties.can_be_redecided & ~ties.is_roving
+    conflicts.refuse(group, ties, hard, along, has_an_effect)
 
 
-def _refuse_opposites(group: Group, normals: np.ndarray, sites: list[Site]) -> None:
-    """Raise if two ties need opposite sides, which they do if their normals are opposite.
-
-    Each row of `normals` has the slopes of one tie's margin along the same few directions.
-    """
-    normals = normals / np.linalg.norm(normals, axis=1, keepdims=True) / _RESOLUTION
-    distinct = np.unique(np.round(normals, 2), axis=0, return_index=True)[1][:_MOST_COMPARED]
-    mine, lines = normals[distinct], [sites[row] for row in distinct]
-    by_rank, their_lines = zip(*group.gather((mine, lines)))
-    everyones = np.concatenate(by_rank)
-    with group.together():
-        for offset in (0, 0.5) if lines else ():  # A pair may lie across the edge of a cell.
-            cells = _cells(offset - everyones)
-            order = np.argsort(cells)
-            others = order.take(np.searchsorted(cells[order], _cells(offset + mine)), mode="clip")
-            is_opposed = np.linalg.norm(mine + everyones[others], axis=1) < 0.01
-            if site := _first(lines, is_opposed):
-                other_site = list(chain(*their_lines))[others[is_opposed.argmax()]]
-                raise Error(located(_CONTRADICTS.format(other_site), site))
+def _differ(a: Array, b: Array, epsilon: float) -> bool:
+    """Return whether two arrays differ by more than rounding."""
+    size = np.max(np.abs(a), where=np.isfinite(a), initial=0)
+    return not np.allclose(a, b, rtol=0, atol=epsilon**0.75 * size, equal_nan=True)
 
 
-def _cells(normals: np.ndarray) -> np.ndarray:
-    """Return the number of the cube of side 1 that each row lies in."""
-    return np.asarray(np.floor(normals) @ (4 / _RESOLUTION) ** np.arange(normals.shape[1]))
-
-
-def _by_line(sites: list[Site], votes: np.ndarray, voters: np.ndarray) -> np.ndarray:
+def _by_line(lines: np.ndarray, votes: np.ndarray, voters: np.ndarray) -> np.ndarray:
     """Return, for each entry, whether at least half of its line's voters say yes."""
-    numbers: dict[Site, int] = {}
-    lines = np.array([numbers.setdefault(site, len(numbers)) for site in sites], int)
     return np.asarray(2 * np.bincount(lines, votes & voters) >= np.bincount(lines, voters))[lines]
-
-
-def _where(sites: list[Site], flags: np.ndarray) -> list[Site]:
-    return [sites[entry] for entry in np.flatnonzero(flags)]
-
-
-def _first(sites: list[Site], flags: np.ndarray) -> Site | None:
-    return sites[int(flags.argmax())] if flags.any() else None

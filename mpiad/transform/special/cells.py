@@ -5,6 +5,7 @@ cell's number comes from a rounding or a search, and has no derivative.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,13 @@ from mpiad.transform.analysis.dataflow import equations
 from mpiad.transform.rewriting import State
 
 _FINDING = {"floor", "ceil", "round", "floor_divide", "searchsorted", "convert_element_type"}
+
+
+class Lookup(NamedTuple):
+    """A lookup whose ties may be due to chance."""
+
+    sample: jax.Array  # Of its points.
+    senses: jax.Array  # For a point on an edge, the side of that on which its cell is. Else zero.
 
 
 def finds_a_cell(eqn: JaxprEqn) -> bool:
@@ -43,11 +51,15 @@ def empty_accounts(program: Program) -> State:
 
 
 def edges(
-    eqn: JaxprEqn, operands: Sequence[jax.Array], cell: jax.Array, credits: State
+    eqn: JaxprEqn,
+    operands: Sequence[jax.Array],
+    cell: jax.Array,
+    credits: State,
+    earlier: list[Lookup],
 ) -> tuple[jax.Array, jax.Array, State]:
     """Return a margin that moves with each point's distance to an edge, and which are tied.
 
-    The last result is the credit that is left.
+    The last result is the credit that is left. The lookup is added to the `earlier` ones.
     """
     name = _name(eqn)
     points, widths = jnp.asarray(operands[name == "searchsorted"]), jnp.ones(cell.shape, np.float32)
@@ -55,19 +67,31 @@ def edges(
         table = jnp.asarray(operands[0])
         below, above = (table.at[n].get(mode="clip") for n in (jnp.maximum(cell - 1, 0), cell))
         margin, widths = points - jnp.where(points == below, below, above), above - below
+        sense = jnp.where(points == below, 1, -1)
     elif name == "floor_divide":
         margin = points - cell * operands[1]
-        points = points / operands[1]
+        points, sense = points / operands[1], jnp.array(1)
     else:
         margin = points - cell.astype(points.dtype)
+        is_above = {"floor": True, "ceil": False, "round": margin < 0}.get(name, points > 0)
+        sense = jnp.where(jnp.asarray(is_above), 1, -1)
     is_tied = abs(margin) == 0.5 if name == "round" else margin == 0
     if name == "convert_element_type":
         is_tied &= cell != 0  # It rounds towards zero, so that is no edge.
     if (account := _account(eqn)) is not None:
         points, widths = lax.stop_gradient((points, widths.astype(np.float32)))
         rate = chance.credit_per_point(jnp, chance.sample(points), chance.sample(widths))
+        lookup = Lookup(chance.sample(points), is_tied * sense.astype(np.int8))
         is_tied, left = chance.counted(jnp, points, is_tied, credits[account] + rate * points.size)
         credits = (*credits[:account], left, *credits[account + 1 :])
+        for other in earlier[-chance.COMPARED :]:
+            if (
+                other.senses.shape == lookup.senses.shape
+                and other.sample.size == lookup.sample.size
+            ):
+                orientation = chance.orientation(jnp, lookup.sample, other.sample).astype(np.int8)
+                is_tied |= lookup.senses * other.senses * orientation < 0
+        earlier.append(lookup)
     return margin, is_tied, credits
 
 

@@ -123,6 +123,7 @@ class _Watched(_Sided):
         # For each index that a choice has made: the index, a number that moves with the entries,
         # and whether any tie.
         self._indices: dict[int, tuple[jax.Array, tuple[jax.Array, jax.Array]]] = {}
+        self._lookups: list[cells.Lookup] = []
 
     @classmethod
     def treats(cls, eqn: JaxprEqn) -> bool:
@@ -181,7 +182,9 @@ class _Watched(_Sided):
         (cell,) = compat.bind(eqn, operands)
         choices = self._choices_of(operands)
         if not choices or operands[1:]:  # What has been rounded before is on no new edge.
-            margin, is_tied, self.state = cells.edges(eqn, operands, cell, self.state)
+            margin, is_tied, self.state = cells.edges(
+                eqn, operands, cell, self.state, self._lookups
+            )
             choices.append(_among(margin, is_tied))
         self._indices[id(cell)] = cell, _joined(choices)
         return cell
