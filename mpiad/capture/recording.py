@@ -24,6 +24,7 @@ import numpy as np
 
 from mpiad.capture.decisions import patches
 from mpiad.capture.decisions.probe import Doubts, Probe
+from mpiad.capture.decisions.selectors import Selectors
 from mpiad.capture.decisions.variants import Entries, Variants
 from mpiad.capture.dispatch import hooks
 from mpiad.capture.forms import Pruned, Recording, Rollable, as_one_block
@@ -82,6 +83,8 @@ class Recorder:
             raise Error(located(_NESTED))
         keeps_guards = bool(witness) or not in_blocks
         self._session = Session(in_blocks, keeps_guards, is_printed=is_printed)
+        if witness:
+            self._session.selectors = Selectors(self._session.tape, self._session.decisions.masks)
         self._loop_state = LoopState(self._session, early)
         if isinstance(self._session.tape, TapeWithCalls):
             self._session.tape.on_marker = self._loop_state.at_iteration
@@ -256,6 +259,21 @@ class Recorder:
             with group.together():
                 made = in_blocks()
         made.may_be_patched = has_other_tests and patches.divides(nodes)
+
+        def freed() -> Recording | None:
+            if not session.selectors or not (others := session.selectors.freed(entries)):
+                return None
+            its_nodes = [entry for entry in others.entries if isinstance(entry, Node)]
+            its_frozen = self._frozen(its_nodes, others.changing)
+            own = probe and self._probe(others.entries, doubts, watched)
+            if own:
+                own.has_ties, own.has_loops = has_ties, has_loops
+            recording = self._in_blocks(others.entries, its_frozen, own, shown, False)
+            return None if recording.unguardable else recording
+
+        # The masks of a bisection select too, and its checks need them as they were.
+        if session.selectors and session.selectors.has_any and not (probe and probe.searches):
+            made.freed = freed
         return made
 
     def _unwound(self, nodes: list[Node]) -> Chain | None:
@@ -312,13 +330,13 @@ class Recorder:
             )
         return made
 
-    def _frozen(self, nodes: list[Node]) -> list[Node]:
+    def _frozen(self, nodes: list[Node], changing: Sequence[Value] = ()) -> list[Node]:
         """What a replay would take for constant, though it may change with the arguments."""
         session, witness = self._session, self._witness
         if not session.keeps_guards:
             return []
         refused = {value for value, _ in session.tape.refusals}
-        outside = [witness.changing, *witness.starts] if witness else []
+        outside = [witness.changing, *witness.starts, *changing] if witness else []
         posts = session.log.post_nodes()
         if witness and witness.shown_lines:
             posts = {post for post in posts if post.site[:2] not in witness.shown_lines}

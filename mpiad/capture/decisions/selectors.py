@@ -117,7 +117,7 @@ class Selectors:
             self._waiting.setdefault(id(mask), []).append(site)
 
     def is_selecting(self, mask: np.ndarray) -> bool:
-        """Whether an operation has to be recorded for this operand, even if the others are passive."""
+        """Whether an operation on it has to be recorded, even if all else there is passive."""
         return bool(self._waiting.get(id(mask)))
 
     def taken(self, mask: np.ndarray) -> Value | None:
