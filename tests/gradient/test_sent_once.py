@@ -1,6 +1,7 @@
 """The forward messages of a call. Where the function itself runs, no sweep sends them again."""
 
 import ctypes
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -329,6 +330,27 @@ def test_bulky_collectives_are_sent_again_within_a_node(monkeypatch):
     monkeypatch.setattr("mpiad.capture.mpi.itinerary._MOST_ON_ONE_NODE", 1000)
     fn = squares(lambda x: comm.allreduce(x * comm.sendrecv(x[0], right, source=left)))
     assert sends_of_calls(fn, 500) == [0, 2, 2]
+
+
+def test_the_passive_parts_of_messages_are_not_kept():
+    table = np.ones(50_000)
+
+    def fn(x):
+        for _ in range(40):
+            x = 0.5 * (x + comm.sendrecv((x, table), right, source=left)[0])
+        print(end="")
+        return score(x)
+
+    gradient = mpiad.grad(fn)
+    gradient(random(3))
+    tracemalloc.start()
+    try:
+        assert forward_sends(gradient, random(3, seed=1)) == 0
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert mpiad.stats(gradient).replayed_and_run == 1
+    assert peak < 20 * table.nbytes
 
 
 def send_on(work):

@@ -142,7 +142,10 @@ class Diary:
         self._itinerary = itinerary
         # By method and number, one stop of each call that has any.
         self._wanted = defaultdict[str, dict[int, _Stop]](dict)
+        # The parts of each call's result that are active. No others count towards the budget.
+        self._paths = defaultdict[NumberedCall, set[pickles.Path]](set)
         for stop in (*itinerary.receives, *(itinerary.shares or ())):
+            self._paths[stop.call].add(stop.path)
             name, number = stop.call
             self._wanted[name][number] = stop
         self._counts = dict.fromkeys(self._wanted, 0)
@@ -231,8 +234,9 @@ class Diary:
         if buffer is not None:
             self._filled[stop.call] = _copy(buffer, stop)
         else:
-            leaves = pickles.leaves(returned).items()
-            self._returned[stop.call] = {path: np.array(x, order="C") for path, x in leaves}
+            leaves = pickles.leaves(returned)
+            paths = self._paths[stop.call] & leaves.keys()
+            self._returned[stop.call] = {path: np.array(leaves[path], order="C") for path in paths}
 
     # The wrappers
 
