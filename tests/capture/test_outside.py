@@ -44,6 +44,7 @@ import scipy.io.wavfile
 import scipy.optimize
 import scipy.sparse
 import scipy.sparse.linalg
+import scipy.special
 import scipy.stats
 from mpi4py import MPI
 
@@ -1117,6 +1118,33 @@ def test_a_statement_that_only_seems_to_show_is_compared(weights, jit):
     gradient = with_mpiad(lambda x: weights(x, model), jit=jit)
     for model.factor in (0.5, 0.5, 0.5, 4.0):
         np.testing.assert_array_equal(gradient(x), weights(x, model))
+
+
+@pytest.mark.parametrize("weights", [lambda x: x.view(np.int64) >> 52, lambda x: hash(x[0]) % 7])
+def test_the_bits_and_the_hash_of_a_number_are_taken_anew(weights):
+    gradient = with_mpiad(weights)
+    for x in (np.full(N, 1.1), np.full(N, 3.3), np.full(N, 9.7)):
+        np.testing.assert_array_equal(gradient(x), weights(x))
+
+
+def test_an_array_that_changes_may_be_a_parameter_with_no_derivative():
+    orders, x = np.zeros(N), np.arange(1.0, N + 1)
+    gradient = mpiad.grad(lambda x: scipy.special.jv(orders, x).sum())
+    for orders[:] in (1.0, 2.0, 3.0, 4.0):
+        np.testing.assert_allclose(gradient(x), scipy.special.jvp(orders, x))
+
+
+def test_a_float_that_was_left_behind_may_be_a_parameter_with_no_derivative():
+    model = Model()
+
+    def fn(x):
+        order, model.order = model.order, float(x[0])
+        return scipy.special.jv(order, x).sum()
+
+    model.order, gradient = 0.0, mpiad.grad(fn)
+    for order in range(4):
+        x = np.full(N, order + 1.0)
+        np.testing.assert_allclose(gradient(x), scipy.special.jvp(order, x))
 
 
 def test_a_class_that_the_function_calls_needs_no_second_recording():

@@ -2,6 +2,9 @@
 
 import numpy as np
 import pytest
+import scipy.ndimage
+import scipy.sparse
+import scipy.special
 from support import comm, left, random, right, score, weighted
 
 import mpiad
@@ -148,6 +151,22 @@ def given_to_a_function(u):
     return weighted(where(u > 0, u, u * u))
 
 
+def as_an_order(u):
+    return weighted(scipy.special.jv(np.where(u > 0, 2.0, 3.0), u))
+
+
+def as_a_width(u):
+    return weighted(scipy.ndimage.gaussian_filter(u, np.mean(1.0 * (u > 0))))
+
+
+def as_a_pattern(u):
+    return weighted(u) * scipy.sparse.csr_array(np.where(u > 0, 1.0, 0.0)[None]).nnz
+
+
+def as_bits(u):
+    return weighted(u * (np.where(u > 0, 2.0, 8.0).view(np.int64) >> 52))
+
+
 def through_locals(u):
     is_up = u > 0
     return weighted(u * is_up) * locals()["is_up"].tolist().count(True)
@@ -159,6 +178,7 @@ def through_locals(u):
         *(counted, indexing, by_another_name),
         *(by_its_weights, with_weights_as_text, with_weights_in_a_message),
         *(updating, changed, in_a_closure, given_to_an_object, given_to_a_function, through_locals),
+        *(as_an_order, as_a_width, as_a_pattern, as_bits),
     ],
 )
 def test_a_mask_with_any_other_use_is_guarded(fn):
@@ -204,6 +224,15 @@ def test_in_a_loop_with_messages_that_ends_by_a_test():
         return score(u)
 
     assert recordings(fn) < 4
+
+
+@pytest.mark.ranks(3)
+def test_a_mask_that_is_only_printed_needs_no_messages():
+    def fn(u):
+        print(np.sum(u * (comm.allreduce(u) > 0.1)))
+        return score(np.where(u > 0, u, u * u))
+
+    assert recordings(fn) == 1
 
 
 def test_tangents_follow_the_masks():

@@ -63,6 +63,7 @@ class Selectors:
         self._all: dict[int, _Selector] = {}  # By the mask's identity, oldest first.
         self._parts: dict[Hashable, object] = {}  # The operands of operations that are under way.
         self._waiting: dict[int, list[Site]] = {}  # Uses that no operation has taken yet.
+        self._taken: list[Value] = []  # The constants among them, until `newly_taken` is called.
         self._last_guard: tuple[object, Node] | None = None
 
     @property
@@ -126,7 +127,14 @@ class Selectors:
             return None
         selector = self._all[id(mask)]
         selector.taken.append((self._tape.position(), sites.pop()))
+        if selector.recorded.data is not None:
+            self._taken.append(selector.recorded)
         return selector.recorded
+
+    def newly_taken(self) -> list[Value]:
+        """The masks that operations have taken as constants since the last call of this."""
+        taken, self._taken = self._taken, []
+        return taken
 
     def freed(self, entries: Sequence[Node | Marker]) -> FreedTape | None:
         """The linked tape with computed masks, or None if it can have none."""
@@ -140,7 +148,8 @@ class Selectors:
                 continue
             consumers |= found
             free.add(selector)
-            if selector.guard:
+            # A line that only shows has lost its guard, and maybe the messages which that needs.
+            if selector.guard and selector.guard.op.function is tape_ops.guard:
                 guards[selector.guard] = selector
             for part in selector.parts:
                 if isinstance(part, _Selector):

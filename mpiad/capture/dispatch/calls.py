@@ -10,6 +10,7 @@ import functools
 import threading
 import time
 import types
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import jax
@@ -29,6 +30,7 @@ from mpiad.capture.dispatch.packages import keeps_nothing, package_of
 from mpiad.capture.instrument import sources
 from mpiad.capture.jax import arrays as jax_arrays
 from mpiad.capture.jax.libraries import is_array as is_a_jax_array
+from mpiad.capture.memory import variables
 from mpiad.capture.numba import jitclasses, numba_calls
 from mpiad.capture.numpy import callbacks
 from mpiad.capture.python import integers, iterators, keys, threads
@@ -250,6 +252,11 @@ def _handle(session: Session, swap: sources.CodePatcher, handler: Handler, call:
                 return handler(session, call)
             except Unsupported:
                 pass
+            # The rule may only have refused a parameter that is passive after all.
+            if variables.are_beside_other_data(session, call):
+                variables.release(session, call)
+                with suppress(Unsupported):
+                    return handler(session, call)
         return following.run(session, call, functools.partial(_watched, session, swap, site))
     except FAILURES:
         session.depends_on(call.things, site)

@@ -1,8 +1,11 @@
-"""Passive arrays that are tracked only so that a replay can take new contents for them.
+"""Passive data that is tracked only so that a replay can have new contents for it.
 
-A few rules change what a call does with tracked data: a sparse matrix keeps its zeros, and a kernel
-runs as Python. That must not happen to passive data. So before such a call it stops being tracked,
-and the recording is not replayed.
+Such *variables* are the arrays from outside that change, the floats that the last call has left
+behind, and the masks that select.
+
+A few rules change what a call does with tracked data: a sparse matrix keeps its zeros, and a
+parameter with no derivative is refused. That must not happen to passive data. So before such a call
+it stops being tracked, and a replay cannot have new contents for it.
 """
 
 import operator
@@ -19,6 +22,8 @@ _MISTAKEN = (
     "mpiad took active data in this call for passive, which is a fault to report. "
     "Set MPIAD_REPLAY=0."
 )
+
+_Tracked = tuple[object, Value]  # A thing, and its cause.
 
 
 class _FromVariables:
@@ -50,16 +55,29 @@ def release(session: Session, call: Call) -> bool:
 
     Returns whether there was any.
     """
+    released, _ = _sorted(session, call)
+    session.refuse(call, [cause for _, cause in released], _MISTAKEN)
+    for thing, _ in released:
+        session.shadow.forget(thing)
+    return bool(released)
+
+
+def are_beside_other_data(session: Session, call: Call) -> bool:
+    """Whether the call is given both what depends on variables alone, and other tracked data."""
+    return all(_sorted(session, call))
+
+
+def _sorted(session: Session, call: Call) -> tuple[list[_Tracked], list[_Tracked]]:
+    """The call's tracked data that depends on variables alone, and the rest if there are any."""
     known, shadow = session.kept(_FromVariables), session.shadow
+    if session.selectors:
+        known.values.update(session.selectors.newly_taken())
     if not known.values:
-        return False
+        return [], []
     causes = [(thing, cause) for thing in reachable(call.things) if (cause := shadow.cause(thing))]
     start, known.position = known.position, session.tape.position()
     for entry in session.tape.entries[start:]:
         if type(entry) is Node:
             known.spread(entry)
-    released = [(thing, cause) for thing, cause in causes if cause in known.values]
-    session.refuse(call, [cause for _, cause in released], _MISTAKEN)
-    for thing, _ in released:
-        shadow.forget(thing)
-    return bool(released)
+    passive = [(thing, cause) for thing, cause in causes if cause in known.values]
+    return passive, [(thing, cause) for thing, cause in causes if cause not in known.values]

@@ -24,7 +24,7 @@ _READING = re.compile(
     r"abs|dumps|float|format|int|item|join|len|max|mean|min|norm|repr|round|sqrt|str|sum|tolist"
     r"|all|any|argmax|argmin|count_nonzero|dot|histogram|isfinite|isnan|log10|median|percentile|std"
     r"|array|asarray|astype|column_stack|concatenate|copy|hstack|ravel|reshape|stack|vstack"
-    r"|dict|enumerate|items|list|range|tuple|zip|zfill|Path|with_suffix|Get_rank"
+    r"|dict|enumerate|items|list|range|tuple|zip|zfill|Path|with_suffix|Get_rank|hash|hex|view"
     r"|time|perf_counter|Wtime|now|ctime|strftime|" + "|".join(SHOWN_COLLECTIVES)
 )
 _STORING = re.compile(r"append|appendleft|extend|add|clear")

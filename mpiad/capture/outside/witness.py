@@ -107,9 +107,10 @@ class Witness:
         session.on_call, session.shown_lines = self._seen, self.shown_lines
         for array, value in zip(self.variables, self.starts):
             session.shadow.track_alone(array, value)
-        variables.begin(session, self.starts)
         for _, number in self._scratch:
             session.lose(number, [self.changing], "")
+        leftovers = session.causes(number for _, number in self._scratch)
+        variables.begin(session, [*self.starts, *leftovers])
         for code in [f.__code__ for f in self._survey.functions if not sources.is_instrumented(f)]:
             site = Site(code.co_filename, code.co_firstlineno)
             self.testimony.refuse(f"mpiad cannot see what {code.co_qualname} does", site)

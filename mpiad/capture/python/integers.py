@@ -203,6 +203,7 @@ def viewing(handler: Handler) -> Handler:
         result = handler(session, call)
         if isinstance(result, ndarray) and session.shadow.is_bits(result):
             session.shadow.watch_digits()
+            session.depends_on([origin(result)[0]], call.site)
         return result
 
     return view

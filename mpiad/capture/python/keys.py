@@ -377,6 +377,7 @@ def _hash(session: Session, call: Call) -> object:
     made_from = lineage.joined([_lineage(session, part) for part in _parts(call.args[0])], "hash")
     if not made_from:
         return result
+    session.depends_on(call.args, call.site)
     made_from.is_digest = True
     return lineage.pass_on(session, result, made_from, to_small_integers=True)
 
