@@ -140,6 +140,8 @@ class KernelCall(Block):
             record.shortcuts.append(notes.shortcut)
         if notes.divisors:
             record.divisors.append(notes.divisors)
+        if notes.outcomes:
+            record.outcomes.append(notes.outcomes)
         if not notes.has_fitted:
             record.fault = Error(
                 located(_TOO_LARGE.format(self.kernel.name, record.budget), self._site)

@@ -72,7 +72,9 @@ class Staged(Block):
 
     @_once
     def shaken(self) -> "Staged":
-        return Staged(self.program, self._is_traced, is_shaken=True)
+        """The block with exaggerated rounding errors. A traced one also gives its outcomes."""
+        program = transform.with_outcomes(self.program) if self._is_traced else self.program
+        return Staged(program, self._is_traced, is_shaken=True)
 
     @_once
     def released(self) -> "Staged":

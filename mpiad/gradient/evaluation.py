@@ -128,6 +128,7 @@ class Evaluation:
         self.shortcut: Site | None = next(filter(None, shortcuts), None) if can_move() else None
         self._shortcuts: list[Site] = []  # Those that a recording's kernels have met.
         self._divisors: list[int] = []  # Their notes on divisors, as the tape has them.
+        self._outcomes: list[int] = []  # And those on their kinks and tests.
         self.has_moved = False  # Whether a derivative has met a kink or a singular point.
         self.care = Care.WATCHFUL if can_move() else Care.PLAIN
 
@@ -329,9 +330,12 @@ class Evaluation:
         if self.care is Care.WATCHFUL:
             self.has_moved = True
 
-            def with_divisors(inputs: list[Array], care: Care) -> Derivatives:
+            def with_notes(inputs: list[Array], care: Care) -> Derivatives:
                 self._divisors.clear()
-                return compute(inputs, care)._replace(divisors=sum(self._divisors))
+                self._outcomes.clear()
+                found = compute(inputs, care)
+                outcomes = hash(tuple(self._outcomes))
+                return found._replace(divisors=sum(self._divisors), outcomes=outcomes)
 
             if captured.is_recorded:
                 return of_a_recording(
@@ -339,7 +343,7 @@ class Evaluation:
                     self.invocation,
                     captured,
                     first,
-                    with_divisors,
+                    with_notes,
                     self.epsilon,
                     is_of_inputs,
                     has_a_tolerance=bool(self._shortcuts),
@@ -350,9 +354,20 @@ class Evaluation:
                 is_barred = care is Care.WATCHFUL and self.chain.staged.reports
                 return compute(self._inputs_with(leaves), Care.SHAKEN if is_barred else care)
 
+            def outcomes_at(leaves: Sequence[Array]) -> int:
+                seeded = [is_differentiable(output.dtype) for output in captured.outputs]
+                return int(self._sweep(self._inputs_with(leaves), Care.SHAKEN, seeded)[0][-1])
+
             doubts = bool(self.shortcut), self.jaxpr
             return traced.settled(
-                self.group, self._near(), first, again, self.epsilon, *doubts, is_of_inputs
+                self.group,
+                self._near(),
+                first,
+                again,
+                outcomes_at,
+                self.epsilon,
+                *doubts,
+                is_of_inputs,
             )
         if captured.side.needed_at:
             raise Error(located(conflicts.BREAKS, captured.side.needed_at))
@@ -451,6 +466,7 @@ class Evaluation:
     def new_tape(self) -> MessageTape:
         tape = MessageTape(self.group, self.adjoint_comms, self.invocation.budget)
         tape.shortcuts, tape.divisors = self._shortcuts, self._divisors
+        tape.outcomes = self._outcomes
         return tape
 
     def spec(self, seeded: list[bool], care: Care = Care.PLAIN) -> DiffSpec:

@@ -177,12 +177,13 @@ def _programs(staged: Staged, active: Sequence[bool]) -> list[tuple[compat.Progr
     """Return the programs for the first pass and for any other.
 
     Without kinks, roots and prints, one serves both. The second may have one more input, which
-    says whether to shake it.
+    says whether to shake it, and then has its outcomes as one more result.
     """
     cares = (Care.WATCHFUL, Care.PINNED) if can_move() else ()
     programs = [(staged.treated(care, active), care) for care in cares]
     if programs and _has_a_switch(staged, active):
-        programs[1] = transform.shaken(programs[1][0], has_switch=True), Care.PINNED
+        pinned = Staged(transform.with_outcomes(staged.program), is_traced=True)
+        programs[1] = transform.shaken(pinned.treated(Care.PINNED, active), True), Care.PINNED
     is_plain = all(program is staged.program for program, _ in programs)
     return [(staged.program, Care.PLAIN)] if is_plain else programs
 
@@ -202,9 +203,10 @@ def _has_a_switch(staged: Staged, active: Sequence[bool]) -> bool:
 
     It has to stand in for a watched program that prints, since that may run only once.
     """
-    if staged.may_be_patched or not staged.reports:
-        return staged.may_be_patched
-    return staged.treated(Care.WATCHFUL, active) is not staged.program
+    if staged.may_be_patched:
+        return True
+    is_needed = staged.reports or transform.has_a_tolerance(staged.program)
+    return is_needed and staged.treated(Care.WATCHFUL, active) is not staged.program
 
 
 def choose(

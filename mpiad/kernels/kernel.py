@@ -48,6 +48,7 @@ class Notes(NamedTuple):
     is_tied: bool
     shortcut: Site | None  # A test that may have skipped work, or ended a solver.
     divisors: int  # The sum of the active divisors' exponents, if its care is pinned.
+    outcomes: int  # A checksum of the sides that its kinks and tests took, if it is shaken.
     has_fitted: bool = True  # Whether the adjoint has stayed within its memory.
 
 
@@ -139,7 +140,8 @@ class Kernel:
         twin._names = Names(function)
         checked = with_checks(function.body, twin._activity.varied)
         twin._counted = twin._counting(checked, function.results)
-        twin.adjoint, twin.tangent = functools.cache(twin._adjoint), functools.cache(twin._tangent)
+        twin.adjoint = functools.cache(lambda care: twin._adjoint(Care.SHAKEN))
+        twin.tangent = functools.cache(lambda care: twin._tangent(Care.SHAKEN))
         twin.sweep = twin.forward
         return twin
 
@@ -193,9 +195,11 @@ class Kernel:
             np.zeros(table.shape, twins.twin(x, "").dtype) for x, table in pairs if x in self._given
         ]
 
-    def _notes(self, is_tied: bool, shortcut: int, divisors: int, has_fitted: bool = True) -> Notes:
+    def _notes(
+        self, is_tied: bool, shortcut: int, divisors: int, outcomes: int, has_fitted: bool = True
+    ) -> Notes:
         site = self._sites[shortcut - 1] if shortcut else self._activity.exit
-        return Notes(is_tied, site, divisors, has_fitted)
+        return Notes(is_tied, site, divisors, outcomes, has_fitted)
 
     def _reversed(self, care: Care, storage: Storage) -> AdjointWriter:
         known = self._function, self._memories, self._activity, self._given
@@ -240,8 +244,8 @@ class Kernel:
 
         def run(values: Values, dots: Values) -> tuple[Values, Values, Notes]:
             others = *self._tables, *dots, *self._spare_twins(), self._limit.passes
-            is_tied, shortcut, divisors, *found = entry(*values, *others)
-            return found[:count], found[count:], self._notes(is_tied, shortcut, divisors)
+            is_tied, shortcut, divisors, outcomes, *found = entry(*values, *others)
+            return found[:count], found[count:], self._notes(is_tied, shortcut, divisors, outcomes)
 
         return run
 

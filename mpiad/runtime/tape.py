@@ -39,6 +39,7 @@ class MessageTape:
         self.budget = budget
         self.shortcuts: list[Site] = []  # The first test in a kernel that may have skipped work.
         self.divisors: list[int] = []  # Each kernel's sum of the exponents of its active divisors.
+        self.outcomes: list[int] = []  # Each shaken kernel's checksum of its kinks' sides.
         # An error that is raised only when the sweep has ended, since other ranks wait until then.
         self.fault: Error | None = None
         self._group, self._adjoint_comms = group, adjoint_comms

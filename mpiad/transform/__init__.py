@@ -26,6 +26,7 @@ from mpiad.transform.optimise.fusion import Fusion
 from mpiad.transform.optimise.passes import optimised, work
 from mpiad.transform.plan import Care
 from mpiad.transform.special.kinks import is_a_report, treated
+from mpiad.transform.special.outcomes import with_outcomes
 from mpiad.transform.special.shaking import shaken
 from mpiad.transform.special.shortcuts import (
     divides,
@@ -76,6 +77,7 @@ __all__ = [
     "treated",
     "useful_inputs",
     "widened",
+    "with_outcomes",
     "with_sliced_reductions",
     "work",
 ]

@@ -79,7 +79,7 @@ def test_a_kink_inside_the_reach_of_a_tolerance(width):
 
 @numba.njit
 def with_a_tolerance(x):
-    total = 0.0
+    total = 1e6
     for v in x:
         total += max(v, 0) + min(v, 0) + max(v - 1e-11, 0) + min(v + 1e-11, 0)
         if abs(v) > 1e-8:
@@ -90,7 +90,8 @@ def with_a_tolerance(x):
 @pytest.mark.parametrize("where", ["kernel", "traced", "jit"])
 def test_a_tolerance_elsewhere_does_not_hide_a_kink(where):
     def traced(x):
-        return jnp.where(abs(x) > 1e-8, x**3, 0) + through(jnp, x) + dead_zone(jnp, x, 1e-11)
+        kinks = through(jnp, x) + dead_zone(jnp, x, 1e-11)
+        return 1e6 + jnp.where(abs(x) > 1e-8, x**3, 0) + kinks
 
     fn, xp = (with_a_tolerance, np) if where == "kernel" else (traced, jnp)
     try:
@@ -101,11 +102,53 @@ def test_a_tolerance_elsewhere_does_not_hide_a_kink(where):
         np.testing.assert_allclose(found, 1)
 
 
-@pytest.mark.parametrize(("xp", "widths"), [(np, [1e-8, 1e-30]), (jnp, [1e-9])])
-def test_a_kink_where_a_formula_has_no_digits_is_refused(xp, widths):
+@pytest.mark.parametrize(
+    ("xp", "dtype", "widths"),
+    [(np, float, [1e-8, 1e-30]), (jnp, float, [1e-9, 1e-11, 1e-30]), (jnp, np.float32, [1e-5])],
+)
+def test_a_kink_where_a_formula_has_no_digits_is_refused(xp, dtype, widths):
     for width in widths:
         with pytest.raises(mpiad.Error, match="another kink"):
-            gradient(lambda x, c=width: cancelling(xp, x) + dead_zone(xp, x, c), np.zeros(3), xp)
+            gradient(
+                lambda x, c=width: cancelling(xp, x) + dead_zone(xp, x, c), np.zeros(3, dtype), xp
+            )
+
+
+def test_such_a_kink_is_refused_under_jit():
+    with pytest.raises(jax.errors.JaxRuntimeError, match="another kink"):
+        gradient(lambda x: cancelling(jnp, x) + dead_zone(jnp, x, 1e-12), np.zeros(3), jnp, jax.jit)
+
+
+@numba.njit
+def cancelling_in_a_kernel(x, width):
+    total = 1e6
+    for v in x:
+        if v != 0:
+            total += (1 - np.cos(v)) / v + max(v - width, 0) + min(v + width, 0)
+    return total
+
+
+def test_such_a_kink_inside_a_kernels_patched_formula():
+    found = gradient(lambda x: cancelling_in_a_kernel(x, 0.5), np.zeros(3))
+    np.testing.assert_allclose(found, 0.5, rtol=1e-5)
+    with pytest.raises(mpiad.Error, match="another kink"):
+        gradient(lambda x: cancelling_in_a_kernel(x, 1e-12), np.zeros(3))
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_kinks_that_other_entries_cross_or_that_rounding_decides_are_not_refused(dtype):
+    others = np.random.default_rng(0).uniform(1, 1.01, 20_000).astype(dtype)
+
+    def fn(x):
+        safe = jnp.where(x[:100] == 0, 1, x[:100])
+        patched = jnp.where(x[:100] == 0, 1, (jnp.exp(safe) - 1) / safe)
+        floored = jnp.maximum(abs(x[100]), 1e-12)
+        floored = jnp.where(x[100] == 0, 0, (1 - jnp.cos(x[100])) * x[100] / floored**2)
+        return jnp.clip(patched, 0.5, 1.5).sum() + floored + abs(x[101:] - 1.005).sum()
+
+    found = gradient(fn, np.append(np.zeros(101, dtype), others), jnp)
+    np.testing.assert_allclose(found[:101], 0.5, rtol=0.03)
+    np.testing.assert_array_equal(found[101:], np.sign(others - dtype(1.005)))
 
 
 def test_such_a_kink_in_another_entry_is_not_refused():

@@ -45,10 +45,13 @@ class CloserLook:
         self._step = step
         self._epsilon = epsilon
         self._may_be_patched = may_be_patched
-        # The distances that only a zero can move by, and one at which its square underflows.
-        self._of_zeros, self._underflow = (
-            ([1e-60, 1e-24], 1e-170) if epsilon < 1e-10 else ([1e-14, 1e-8], 1e-25)
-        )
+        self._underflow = 1e-170 if epsilon < 1e-10 else 1e-25  # A distance whose square does.
+
+    @classmethod
+    def distances(cls, epsilon: float, has_zeros: bool) -> list[float]:
+        """Return the distances to try, from the closest. Only a zero can move by the first two."""
+        of_zeros = [1e-60, 1e-24] if epsilon < 1e-10 else [1e-14, 1e-8]
+        return [*of_zeros * has_zeros, cls.LEAST_ROUNDINGS * epsilon]
 
     @classmethod
     def steps(cls, x: np.ndarray, step: float) -> np.ndarray | float:
@@ -67,8 +70,8 @@ class CloserLook:
         largest, far = self._largest, self._plain(self._step)
         size = max(largest(limit), largest(far * is_open))
         relative = max(1e-5, self._epsilon**0.4)
-        least = self.LEAST_ROUNDINGS * self._epsilon
-        for distance in self._of_zeros * has_zeros + [least] * (least < self._step / 16):
+        *of_zeros, least = self.distances(self._epsilon, has_zeros)
+        for distance in of_zeros + [least] * (least < self._step / 16):
             if not largest(is_open):
                 break
             close = self._plain(distance)

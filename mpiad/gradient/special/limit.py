@@ -9,14 +9,15 @@ limit as a power of the distance, it is extrapolated. If they grow, there is non
 differ, other kinks lie in between, and the closest point's derivative stands. If rounding spoils
 the closest points, `rounding` finds the limit from further out. Last, `closer` looks for a kink
 or a bend that lies before all those points. Inside a tolerance and where a formula cancels, the
-closest points say nothing, and `offsets` looks for it in the function's values.
+closest points say nothing. There `offsets` looks for it in the function's values, and `crossings`
+in the sides that the program's kinks take.
 
 A distance is relative to the arguments' sizes.
 """
 
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -24,7 +25,8 @@ import numpy as np
 from mpiad.errors import Error, located
 from mpiad.gradient.audit import ROUNDINGS
 from mpiad.gradient.special.closer import CloserLook
-from mpiad.gradient.special.nearby import Vicinity, flat
+from mpiad.gradient.special.crossings import Crossings
+from mpiad.gradient.special.nearby import Direction, Vicinity, flat
 from mpiad.gradient.special.offsets import Offsets
 from mpiad.gradient.special.rounding import RoundingLadder
 from mpiad.runtime import backend
@@ -71,11 +73,17 @@ class Derivatives(NamedTuple):
     divisors: int = 0
     # Whether it is a second derivative, in which even a root that no test guards may cancel.
     is_of_second_order: bool = False
+    outcomes: int = 0  # The checksum that `crossings` describes, if the program was shaken.
 
     def completed(self, other: "Derivatives") -> list[Array]:
         """Return the arrays, with the other's entries in place of NaN."""
         pairs = zip(self.arrays, other.arrays)
         return [np.where(np.isnan(mine), theirs, mine) for mine, theirs in pairs]
+
+
+# They run the program at some variables, and give its derivative and the checksum of its outcomes.
+Run = Callable[[list[np.ndarray], Care], Derivatives]
+Outcomes = Callable[[list[np.ndarray]], int]
 
 
 class Failure(Enum):
@@ -108,6 +116,17 @@ class _Reading(NamedTuple):
 
 class _Reader(Protocol):
     def __call__(self, step: float, care: Care = Care.PINNED, /) -> _Reading: ...
+
+
+class _Way(NamedTuple):
+    """The runs of the program along one direction, by their distance."""
+
+    read: _Reader
+    # The entries of a reading, or NaN at a distance that is not allowed.
+    entries: Callable[[float, Care], np.ndarray]
+    outcomes: Callable[[float], list[int]]  # All ranks' checksums.
+    are_moves_exact: bool  # Whether only zeros move, so that no move is rounded.
+    tried: list[float]  # The distances so far.
 
 
 class Found(NamedTuple):
@@ -145,7 +164,9 @@ class Limit:
         everywhere: bool = False,
     ) -> None:
         self._group = group
+        self._near, self._inward = near, near.inward()
         self._first = first
+        self._is_of_inputs = is_of_inputs
         self._has_zeros = near.has_zeros()
         self._has_only_zeros = near.has_only_zeros()
         self._epsilon = epsilon
@@ -157,37 +178,17 @@ class Limit:
         self._outputs = flat(first.outputs)
         self._noise = ROUNDINGS * epsilon * self.largest(self._outputs)
 
-    def along(
-        self, at: Callable[[float, Care], Derivatives], approach: Approach
-    ) -> Found | Failure:
-        """Return the derivative's limit along one direction, or why there is none.
-
-        `at(distance, care)` runs the program there.
-        """
-        tried: list[float] = []
-
-        @lru_cache(8)
-        def run(step: float, care: Care) -> _Reading:
-            tried.append(step)
-            there = at(step, care)
-            rise = flat(there.outputs) - self._outputs
-            entries = self.entries(there.arrays) * self._units
-            return _Reading(entries, rise, self.largest(rise), there.divisors)
-
-        def read(step: float, care: Care = Care.PINNED) -> _Reading:
-            return run(step, care)
-
-        def entries(step: float, care: Care) -> np.ndarray:
-            is_allowed = self._shortest < step < self._reach
-            return run(step, care).entries if is_allowed else np.nan * self._units
-
+    def along(self, sign: int, at: Run, outcomes: Outcomes, approach: Approach) -> Found | Failure:
+        """Return the derivative's limit on one side of the inward direction, or why it has none."""
+        way = self._way(self._inward, sign, at, outcomes)
+        read = way.read
         cares = Care.PINNED, Care.WATCHFUL, Care.SHAKEN
-        plain, watched, shaken = (partial(entries, care=care) for care in cares)
+        plain, watched, shaken = (_with_care(way, care) for care in cares)
         # Without a tolerance, this is 1e-9 in double precision and a thousand roundings in single.
         step = min(_WIDE, max(self._epsilon**0.57, approach.tolerance * _SHRINK**2))
         with np.errstate(all="ignore"):
             found = self._extrapolated(read, step, may_differ=step < _WIDE)
-            closest = min(filter(None, tried))
+            closest = min(filter(None, way.tried))
             may_cancel = approach.may_be_patched or self._first.is_of_second_order
             may_cancel = may_cancel or self._has_a_vanishing_divisor(read, step, found)
             distances = np.zeros(len(self._units))
@@ -204,18 +205,28 @@ class Limit:
             if isinstance(found, Failure):
                 return found
             is_spoiled = distances > 0
+            has_zeros = self._has_zeros and approach.moves_zeros_alone
+            start = self._closest_of_all(has_zeros)
+
+            def has_skipped_a_kink(limits: np.ndarray) -> bool:
+                if self.largest(self.offsets(read).at(closest)):
+                    return True
+                if not approach.can_shake or self.agree(plain(start), limits):
+                    return False
+                return self._crossings(way, start).spoil(limits, np.where(is_spoiled, 0, step))
+
             if approach.tolerance:
                 distances = np.where(is_spoiled, distances, closest)
-            elif not approach.distrusts_closer or self.largest(self.offsets(read).at(closest)):
+            elif not approach.distrusts_closer or has_skipped_a_kink(found):
                 known = self.largest, step, self._epsilon, may_cancel
                 look = CloserLook(plain, watched, shaken if approach.can_shake else None, *known)
-                has_zeros = self._has_zeros and approach.moves_zeros_alone
                 if (checked := look.corrected(found, ~is_spoiled, self._noise, has_zeros)) is None:
                     return Failure.GROWTH
                 found = checked
-            # A recording's tolerance may cause an offset by itself, which `skipped` looks into.
-            if not approach.tolerance and (inverse := self.largest(is_spoiled / distances)):
-                self._refuse_a_hidden_bend(read, found, 1 / inverse)
+            if self.largest(is_spoiled):
+                if self._is_of_inputs:  # The kinks that other entries cross do not matter to these.
+                    way = self._way(self._only(is_spoiled), sign, at, outcomes)
+                self._refuse_a_hidden_bend(way, found, distances * is_spoiled, start, approach)
         return Found(self.unscaled(found), found, distances, read)
 
     def offsets(self, read: _Reader) -> Offsets:
@@ -235,8 +246,7 @@ class Limit:
     def filled(self, entries: np.ndarray) -> list[Array]:
         """Return the first derivative, with these entries in place of those in doubt."""
         arrays = [np.array(array) for array in self._first.arrays]
-        parts = np.split(entries, np.cumsum([mask.sum() for mask in self._in_doubt], dtype=int))
-        for array, mask, part in zip(arrays, self._in_doubt, parts):
+        for array, mask, part in zip(arrays, self._in_doubt, self._parts(entries)):
             array[mask] = part if array.dtype.kind == "c" else part.real
         return list(arrays)
 
@@ -256,13 +266,65 @@ class Limit:
         """Return whether the entries of two readings are alike on all ranks."""
         return self._on_all_ranks(np.abs(entries - others) <= self.slack(entries, others))
 
-    def _refuse_a_hidden_bend(self, read: _Reader, limits: np.ndarray, distance: float) -> None:
-        """Raise if limits that were taken from this distance or further out are past a bend."""
+    def _closest_of_all(self, has_zeros: bool) -> float:
+        """Return the shortest distance at which the program is ever run."""
+        distances = CloserLook.distances(self._epsilon, has_zeros)
+        return next(distance for distance in distances if distance > self._shortest)
+
+    def _way(self, direction: Direction, sign: int, at: Run, outcomes: Outcomes) -> _Way:
+        tried: list[float] = []
+
+        @lru_cache(8)
+        def run(step: float, care: Care) -> _Reading:
+            tried.append(step)
+            there = at(self._near.moved(direction, sign * step), care)
+            rise = flat(there.outputs) - self._outputs
+            entries = self.entries(there.arrays) * self._units
+            return _Reading(entries, rise, self.largest(rise), there.divisors)
+
+        def read(step: float, care: Care = Care.PINNED) -> _Reading:
+            return run(step, care)
+
+        def entries(step: float, care: Care) -> np.ndarray:
+            is_allowed = self._shortest < step < self._reach
+            return run(step, care).entries if is_allowed else np.nan * self._units
+
+        def checksums(step: float) -> list[int]:
+            return self._group.gather(outcomes(self._near.moved(direction, sign * step)))
+
+        return _Way(read, entries, checksums, self._near.moves_only_zeros(direction), tried)
+
+    def _only(self, flags: np.ndarray) -> Direction:
+        """Return the inward direction for the variables' entries that a reading's flags mark."""
+        moves = [np.zeros_like(mask) for mask in self._in_doubt]
+        for marks, mask, part in zip(moves, self._in_doubt, self._parts(flags)):
+            marks[mask] = part
+        return self._near.restricted(self._inward, moves)
+
+    def _parts(self, entries: np.ndarray) -> list[np.ndarray]:
+        return np.split(entries, np.cumsum([mask.sum() for mask in self._in_doubt], dtype=int))
+
+    def _crossings(self, way: _Way, start: float) -> Crossings:
+        runs = way.outcomes, _with_care(way, Care.PINNED), _with_care(way, Care.SHAKEN)
+        return Crossings(*runs, self.largest, self._epsilon, start, way.are_moves_exact)
+
+    def _refuse_a_hidden_bend(
+        self, way: _Way, limits: np.ndarray, distances: np.ndarray, start: float, approach: Approach
+    ) -> None:
+        """Raise if the limits that have a distance were taken from beyond a kink or a bend."""
+        read, is_far = way.read, distances > 0
 
         def leads_back(step: float) -> bool:
-            return self.agree(2 * read(step).entries - read(2 * step).entries, limits)
+            continued = 2 * read(step).entries - read(2 * step).entries
+            return self.agree(np.where(is_far, continued, limits), limits)
 
-        if self.offsets(read).show_a_bend(distance, _REACH, leads_back):
+        # A recording's tolerance may cause an offset by itself, which `skipped` looks into.
+        nearest = 1 / self.largest(is_far / distances)
+        is_bent = not approach.tolerance and self.offsets(read).show_a_bend(
+            nearest, _REACH, leads_back
+        )
+        reached = np.minimum(RoundingLadder.GROWTH * distances, self._reach / 2)
+        if is_bent or (approach.can_shake and self._crossings(way, start).spoil(limits, reached)):
             raise Error(located(_HIDDEN_BEND))
 
     def _has_a_vanishing_divisor(
@@ -344,6 +406,10 @@ class Limit:
         """Return the largest finite size on any rank."""
         mine = np.max(np.abs(numbers), where=np.isfinite(numbers), initial=0)
         return max(self._group.gather(float(mine)))
+
+
+def _with_care(way: _Way, care: Care) -> Callable[[float], np.ndarray]:
+    return lambda step: way.entries(step, care)
 
 
 def _continued(earlier: np.ndarray, later: np.ndarray, ratio: float) -> np.ndarray:

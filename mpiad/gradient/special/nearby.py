@@ -51,10 +51,28 @@ class Vicinity:
         """Return whether all entries on all ranks are zero. Collective."""
         return not any(self._group.gather(any(x.any() for x in self._variables)))
 
+    def moves_only_zeros(self, direction: Direction) -> bool:
+        """Return whether all entries that the direction moves are zero. Collective."""
+        pairs = zip(self._variables, direction)
+        return not any(self._group.gather(any(np.any((x != 0) & (d != 0)) for x, d in pairs)))
+
     def with_zeros_inward(self, direction: Direction, factor: float) -> Direction:
         """Return the direction, but with a multiple of the inward one for the zeros."""
         triples = zip(self._variables, self.inward(), direction)
         return [np.where(x == 0, factor * inward, change) for x, inward, change in triples]
+
+    def restricted(self, direction: Direction, moves: Sequence[np.ndarray]) -> Direction:
+        """Return the direction for only some entries. Collective.
+
+        An entry of a shared variable moves if it does on any rank.
+        """
+        pooled = self._pooled(
+            [mask if shared else False for mask, shared in zip(moves, self.is_shared)]
+        )
+        return [
+            change * (mask | everyones.any(0))
+            for change, mask, everyones in zip(direction, moves, pooled)
+        ]
 
     def moved(self, direction: Direction, step: float) -> list[np.ndarray]:
         """Return the variables after a step along the direction."""

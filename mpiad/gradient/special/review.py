@@ -33,7 +33,8 @@ from mpiad.typing import Array
 
 # The objective, the program's results and the gradients, summed where they are replicated.
 Outcome = tuple[jax.Array, list[jax.Array], list[jax.Array]]
-# It takes the leaves, and whether to shake the program.
+# It takes the leaves, and whether to shake the program. One that can be shaken has the checksum of
+# its outcomes as a last result.
 Gradient = Callable[[list[jax.Array], jax.Array], Outcome]
 _Types = Sequence[jax.ShapeDtypeStruct | ShapedArray]
 
@@ -91,13 +92,23 @@ class _Review:
                 raise _Unanswered(leaves, Care.SHAKEN if is_barred else care)
             return later.pop(0)
 
+        def outcomes_at(leaves: list[np.ndarray]) -> int:
+            return at(leaves, Care.SHAKEN).outcomes
+
         near = Vicinity(group, self.leaves, subject.names, subject.is_replicated)
         is_wide = traced.is_widened(subject.epsilon)
         gradients = first.arrays
         if self.is_unsettled or is_wide:
             doubts = bool(subject.shortcut), subject.program
             gradients = traced.settled(
-                group, near, first, at, subject.epsilon, *doubts, can_shake=subject.can_shake
+                group,
+                near,
+                first,
+                at,
+                outcomes_at,
+                subject.epsilon,
+                *doubts,
+                can_shake=subject.can_shake,
             )
         if not subject.shortcut:
             return gradients
@@ -137,10 +148,11 @@ def reviewed(
 
     def widely(
         gradient: Gradient, types: _Types, point: list[jax.Array], is_shaken: jax.Array
-    ) -> Outcome:
+    ) -> tuple[Outcome, jax.Array]:
         value, outputs, found = gradient(_converted(point, types), is_shaken)
         value = value.astype(wide_dtype(dtype))
-        return value, _converted(outputs, results), _converted(found, shapes)
+        outcomes = outputs[-1] if len(outputs) > len(results) else jnp.uint32(0)
+        return (value, _converted(outputs, results), _converted(found, shapes)), outcomes
 
     def begin(number: np.ndarray, is_a_number: np.ndarray, is_finite: np.ndarray) -> list[int]:
         """Return the review's number, or zero if none is needed."""
@@ -156,12 +168,15 @@ def reviewed(
         reviews[new] = _Review(agreed, is_unsettled=not all(finite))
         return [new]
 
-    def advance(number: np.ndarray, value: np.ndarray, *arrays: np.ndarray) -> list[Array | int]:
+    def advance(
+        number: np.ndarray, value: np.ndarray, outcomes: np.ndarray, *arrays: np.ndarray
+    ) -> list[Array | int]:
         """Return the number, the next care and the next leaves, or zeros and the gradients."""
         review = reviews.pop(int(number))
         copies = [np.array(x) for x in arrays]
         review.leaves = review.leaves or copies[: len(shapes)]
-        review.answers.append(Derivatives([np.array(value)], [*copies[len(shapes) :]]))
+        found = Derivatives([np.array(value)], [*copies[len(shapes) :]], outcomes=int(outcomes))
+        review.answers.append(found)
         try:
             return [0, 0, *review.gradients()]
         except _Unanswered as unanswered:
@@ -171,12 +186,12 @@ def reviewed(
     def one_pass(state: _State) -> _State:
         which = jnp.int32(state.care != Care.WATCHFUL.value) + (state.care == Care.RELEASED.value)
         is_shaken = state.care == Care.SHAKEN.value
-        value, outputs, found = lax.switch(which, passes, state.point, is_shaken)
+        (value, outputs, found), outcomes = lax.switch(which, passes, state.point, is_shaken)
         is_finite = jnp.array([jnp.isfinite(x).all() for x in found], bool).all()
         (number,) = callback(
             begin, subject.site, [INTEGER], [state.review, ~jnp.isnan(value), is_finite]
         )
-        given = [number, value, *state.point, *found]
+        given = [number, value, outcomes, *state.point, *found]
         number, care, *point = lax.cond(
             number > 0,
             lambda: callback(advance, subject.site, [INTEGER, INTEGER, *shapes], given),

@@ -46,15 +46,11 @@ def of_a_recording(
     names = [*invocation.names, *(f"input {n} of rank {group.rank}" for n in moving[count:])]
     shared = [*invocation.is_replicated, *[False] * (len(moving) - count)]
     near = Vicinity(group, [captured.inputs[n] for n in moving], names, shared)
-    inward = near.inward()
 
     def again(redecides: bool, variables: list[np.ndarray], care: Care) -> Derivatives:
         changed = dict(zip(moving, variables))
         changed |= dict.fromkeys(captured.switches, np.array(redecides))
         return compute([changed.get(n, x) for n, x in enumerate(captured.inputs)], care)
-
-    def at(sign: int, redecides: bool, step: float, care: Care) -> Derivatives:
-        return again(redecides, near.moved(inward, sign * step), care)
 
     if coarse.applies(epsilon):
         return _in_half_precision(group, near, first, partial(again, True), epsilon, side)
@@ -71,7 +67,8 @@ def of_a_recording(
             distrusts_closer=has_a_tolerance,
             moves_zeros_alone=side.is_kept_by_zeros,
         )
-        return limit.along(partial(at, sign, redecides), approach)
+        at = partial(again, redecides)
+        return limit.along(sign, at, lambda there: at(there, Care.SHAKEN).outcomes, approach)
 
     failures = set[Failure]()
     for redecides in (True, False) if side.has_masks else (False,):

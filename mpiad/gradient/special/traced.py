@@ -8,7 +8,7 @@ derivatives in single precision.
 
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 
@@ -54,6 +54,7 @@ def settled(
     near: Vicinity,
     first: Derivatives,
     again: Callable[[list[np.ndarray], Care], Derivatives],
+    outcomes_at: Callable[[list[np.ndarray]], int],
     epsilon: float,
     has_shortcut: bool,
     program: Program,
@@ -62,20 +63,20 @@ def settled(
 ) -> list[Array]:
     """Return the settled derivative, from a `first`, watchful one that is not finite.
 
-    `again` takes the derivative at any leaves. At a true kink the result is JAX's if that fits
-    between two opposite sides, and else that of one side. A NaN that is the function's
-    own is returned, since loss scaling needs it. In half precision a derivative that `has_shortcut`
-    is taken again as a whole, so that differences can check it.
+    `again` takes the derivative at any leaves, and `outcomes_at` gives the shaken program's
+    checksum. At a true kink the result is JAX's if that fits between two opposite sides, and else
+    that of one side. A NaN that is the function's own is returned, since loss scaling needs it. In
+    half precision a derivative that `has_shortcut` is taken again as a whole, so that differences
+    can check it.
     """
-    inward = near.inward()
 
-    def at(sign: int, step: float, care: Care) -> Derivatives:
+    def at(leaves: list[np.ndarray], care: Care) -> Derivatives:
         # The watched program is not widened.
         care = Care.SHAKEN if is_coarse and care is Care.WATCHFUL else care
-        return again(near.moved(inward, sign * step), care)
+        return again(leaves, care)
 
     is_coarse = is_widened(epsilon)
-    here = cache(partial(at, 1, 0, Care.PINNED))
+    here = cache(lambda: at(near.moved(near.inward(), 0), Care.PINNED))
     watchful = wide(first.arrays)
     if is_coarse:
         arrays = (np.where(has_shortcut & np.isfinite(x), np.nan, x) for x in watchful)
@@ -88,7 +89,7 @@ def settled(
     # whether a point is too close to break a tie.
     distrusts_closer = any(tolerances) or (is_coarse and not all(shakes))
     approach = Approach(any(patches), distrusts_closer=distrusts_closer, can_shake=all(shakes))
-    found = [limit.along(partial(at, sign), approach) for sign in (1, -1)]
+    found = [limit.along(sign, at, outcomes_at, approach) for sign in (1, -1)]
     sides = [side.arrays for side in found if not isinstance(side, Failure)]
     if not sides and Failure.JUMP not in found:
         return list(watchful)

@@ -270,7 +270,8 @@ class AdjointWriter:
         if self._storage is Storage.PRINTED:
             return []
         line = line_number(self._sites, let.site)
-        return slopes.edges(let, self._varied) or slopes.doubts(let, self._varied, line)
+        notes = slopes.edges(let, self._varied) or slopes.doubts(let, self._varied, line)
+        return notes + slopes.outcome(let, self._varied, self._care)
 
     def _pull(self, scope: _Scope, let: Let, buffer: str | None) -> None:
         bar = format(_bar(let.result))

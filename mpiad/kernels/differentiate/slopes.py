@@ -95,6 +95,11 @@ _EDGES |= {
     "searchsorted": "np.any(np.searchsorted({a}, {b}) != np.searchsorted({a}, {b}, 'right'))",
     "digitize": "np.any(np.digitize({a}, {b}) != np.digitize({a}, {b}, True))",
 }
+# A whole number that changes where a rule has a kink or a step.
+_OUTCOMES = dict.fromkeys((*COMPARISONS, *_EDGES, "sign"), "{y}")
+_OUTCOMES |= dict.fromkeys(("maximum", "minimum"), "{a} > {b}")
+_OUTCOMES |= dict.fromkeys(("remainder", "fmod"), "np.rint(({a} - {y}) / {b})")
+_OUTCOMES |= {"absolute": "{a} > 0", "copysign": "({a} > 0) == ({b} > 0)"}
 # The rules whose slope is zero wherever they have one.
 _STEPWISE = {
     *("floor", "ceil", "trunc", "rint", "round", "floor_divide", "cast", "fixed"),
@@ -143,7 +148,7 @@ def product(let: Let, number: int, d: str, care: Care) -> tuple[str, list[Var]]:
         text = ("0.0", "{d}", "{d} * 2 * {a}")[int(exponent.real)]
     elif exponent is not None:
         text = f"{{d}} * {{b}} * {{a}} ** {constant(exponent - 1)}"
-    if care is Care.PINNED and let.rule in _ROOTS:
+    if care in (Care.PINNED, Care.SHAKEN) and let.rule in _ROOTS:
         keeps = " or {b} == 1" * (let.rule == "power")
         text = f"({text} if {_ROOTS[let.rule]} != 0{keeps} else 0.0)"
     if care is not Care.WATCHFUL and text.strip("-") != "{d}":
@@ -178,6 +183,26 @@ def edges(let: Let, varied: Container[Var]) -> list[tuple[str, list[Var]]]:
     if let.rule not in _EDGES or not is_of_reals or let.result in varied:
         return []
     return [_filled(f"is_tied |= {_EDGES[let.rule]}", let)]
+
+
+def outcome(let: Let, varied: Container[Var], care: Care) -> list[tuple[str, list[Var]]]:
+    """Statements that add the side of a kink or a test to a checksum, in a shaken kernel.
+
+    A tolerance or a tiny floor is left out, since the slope that counts is the one beyond it.
+    """
+    is_of_reals = any(x in varied for x in let.operands) and not let.result.is_array
+    if care is not Care.SHAKEN or let.rule not in _OUTCOMES or not is_of_reals:
+        return []
+    if any(x.dtype.kind == "c" for x in let.operands) or (
+        let.rule in _EDGES and let.result in varied
+    ):
+        return []
+    side = f"({_OUTCOMES[let.rule]})"
+    for hole, bound in zip(("{a}", "{b}"), let.operands):
+        if bound not in varied and let.rule in (*_ORDERINGS, "maximum"):
+            size = hole if let.rule == "maximum" else f"abs({hole})"
+            side += f" & (({size} <= 0) | ({size} > {WIDEST_TIE}))"
+    return [_filled(f"outcomes = outcomes * 1000003 + 1 + np.int64({side})", let)]
 
 
 def doubts(let: Let, varied: Container[Var], line: int) -> list[tuple[str, list[Var]]]:

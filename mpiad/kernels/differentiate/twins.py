@@ -32,7 +32,7 @@ from mpiad.kernels.write import writing
 from mpiad.transform import Care
 
 # What a derivative returns first, with the values that they start from.
-NOTES = {"is_tied": "False", "shortcut": "0", "divisors": "0"}
+NOTES = {"is_tied": "False", "shortcut": "0", "divisors": "0", "outcomes": "0"}
 
 
 def twin(x: Var, suffix: str) -> Var:
@@ -124,11 +124,13 @@ class _Tangents(Twins):
         if isinstance(statement, Let) and statement.rule == PRODUCT and self.has(statement.result):
             return [*super()._beside(statement), *self._of_a_product(statement)]
         if isinstance(statement, Let) and (edges := slopes.edges(statement, self._varied)):
+            edges += slopes.outcome(statement, self._varied, self._care)
             return [SideEffect(writing.marked(text, statement.site)) for text, _ in edges]
         if not isinstance(statement, Let) or statement.kind is not Kind.NUMBER:
             return super()._beside(statement)
         line = line_number(self._sites, statement.site)
         texts = [text for text, _ in slopes.doubts(statement, self._varied, line)]
+        texts += [text for text, _ in slopes.outcome(statement, self._varied, self._care)]
         if self.has(result := statement.result):
             dots = {n: format(self.of(x)) for n, x in enumerate(statement.operands) if self.has(x)}
             total = " + ".join(

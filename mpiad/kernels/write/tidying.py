@@ -20,7 +20,7 @@ from mpiad.kernels.write.writing import Source, source_of
 _MOST_TERMS, _ROUNDS = 22, 3
 # They stand for the contents of all arrays, which count as two variables.
 _VALUES, _TWINS = "[values]", "[twins]"
-_NOTES = {"is_tied", "shortcut", "divisors", "held"}
+_NOTES = {"is_tied", "shortcut", "divisors", "outcomes", "held"}
 
 
 class Tidy(NamedTuple):

@@ -78,7 +78,7 @@ class _Sided(Rewriter):
         return eqn.primitive.name in cls.names and has_derivative(eqn.invars[0])
 
     def equation(self, eqn: JaxprEqn, operands: list[jax.Array]) -> list[jax.Array]:
-        if (beats := _EXTREMES.get(eqn.primitive.name)) and _is_real(eqn.invars[0]):
+        if (beats := _EXTREMES.get(eqn.primitive.name)) and is_real(eqn.invars[0]):
             a, b = operands
             return [jnp.where(beats(a, b), a, jnp.where(beats(b, a), b, a / 2 + b / 2))]
         return super().equation(eqn, operands)
@@ -100,7 +100,7 @@ class _Pinned(_Sided):
         if name not in _ROOTS or not has_derivative(eqn.invars[0]):
             return super().equation(eqn, operands)
         x, *others = operands
-        is_stuck = jnp.abs(x) == _ROOTS[name] if _is_real(eqn.invars[0]) else x * x == _ROOTS[name]
+        is_stuck = jnp.abs(x) == _ROOTS[name] if is_real(eqn.invars[0]) else x * x == _ROOTS[name]
         if name == "atan2":
             is_stuck &= others[0] == 0
         elif name == "pow":
@@ -127,7 +127,7 @@ class _Watched(_Sided):
 
     @classmethod
     def treats(cls, eqn: JaxprEqn) -> bool:
-        is_special = _is_extreme_of_ranks(eqn) or cells.finds_a_cell(eqn) or _bends(eqn)
+        is_special = _is_extreme_of_ranks(eqn) or cells.finds_a_cell(eqn) or bends(eqn)
         return super().treats(eqn) or bool(is_special)
 
     def rewritten(self, program: Program) -> Program:
@@ -143,7 +143,7 @@ class _Watched(_Sided):
         name = eqn.primitive.name
         results = self._with_indices(eqn, operands, super().equation(eqn, operands))
         margins = self._margins_of(operands)
-        if name in _COMPARISONS and _is_real(eqn.invars[0]) and eqn.invars[0] is not eqn.invars[1]:
+        if name in _COMPARISONS and is_real(eqn.invars[0]) and eqn.invars[0] is not eqn.invars[1]:
             self._margins[id(results[0])] = results[0], [operands[0] - operands[1]]
         elif margins and name == "convert_element_type" and has_derivative(eqn.outvars[0]):
             return [_undecided_at_zeros(results[0], margins, True)]
@@ -157,8 +157,8 @@ class _Watched(_Sided):
             return [_undecided_at_zeros(watched, margins, operands[1] != operands[-1])]
         elif name in _KINKS and has_derivative(eqn.outvars[0]):
             return _watched_kink(eqn, operands, results)
-        elif bends := _bends(eqn):
-            return [_watched_at_zeros(results[0], [operands[0] - bend for bend in bends])]
+        elif places := bends(eqn):
+            return [_watched_at_zeros(results[0], [operands[0] - bend for bend in places])]
         return results
 
     def _results(self, eqn: JaxprEqn, operands: list[jax.Array]) -> list[jax.Array]:
@@ -196,7 +196,7 @@ class _Watched(_Sided):
         choices = self._choices_of(operands)
         name = eqn.primitive.name
         kept = int(name == "sort")  # Its keys are watched entry by entry.
-        if name in _CHOICES and _is_real(eqn.invars[0]) and results[kept:]:
+        if name in _CHOICES and is_real(eqn.invars[0]) and results[kept:]:
             choices.append(_choice(eqn, operands[0], results))
         elif name in _COUNTING and not has_derivative(eqn.outvars[0]):
             choices += [_among(margin, margin == 0) for margin in self._margins_of(operands)]
@@ -224,7 +224,7 @@ def _watched_kink(
     eqn: JaxprEqn, operands: list[jax.Array], results: list[jax.Array]
 ) -> list[jax.Array]:
     name, x, y = eqn.primitive.name, operands[0], results[0]
-    if not _is_real(eqn.invars[0]):
+    if not is_real(eqn.invars[0]):
         if name not in ("abs", "sign"):
             return results
         return [_watched(y, jnp.real(x) + jnp.pi * jnp.imag(x), x == 0)]
@@ -278,10 +278,10 @@ def _joined(choices: Sequence[tuple[jax.Array, jax.Array]]) -> tuple[jax.Array, 
     return jnp.asarray(sum(probes)), jnp.array(ties).any()
 
 
-def _bends(eqn: JaxprEqn) -> tuple[int, ...]:
+def bends(eqn: JaxprEqn) -> tuple[int, ...]:
     """Return the kinks of a call of one of `_RECTIFIERS`, and none for another equation."""
     known = compat.library_function(eqn)
-    return _RECTIFIERS.get(known[0], ()) if known and _is_real(eqn.outvars[0]) else ()
+    return _RECTIFIERS.get(known[0], ()) if known and is_real(eqn.outvars[0]) else ()
 
 
 def _weighted(x: jax.Array, axis: int) -> jax.Array:
@@ -313,7 +313,7 @@ def _like(eqn: JaxprEqn, mask: jax.Array, margin: jax.Array) -> jax.Array:
     return compat.bind(eqn, [jnp.broadcast_to(margin, jnp.shape(mask))])[0]
 
 
-def _is_real(atom: Var | Literal) -> bool:
+def is_real(atom: Var | Literal) -> bool:
     return has_derivative(atom) and jnp.issubdtype(compat.shape_of(atom.aval).dtype, jnp.floating)
 
 
