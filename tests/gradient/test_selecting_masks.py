@@ -185,6 +185,18 @@ def test_a_mask_with_any_other_use_is_guarded(fn):
     assert recordings(fn) > 3
 
 
+def test_two_generators_that_pause_within_one_expression():
+    def selected(v):
+        yield v * ((v > 0) & (yield))
+
+    def fn(u):
+        first, second, everywhere = selected(u * u + 1), selected(u), np.ones(N, bool)
+        next(first), next(second)
+        return weighted(first.send(everywhere), second.send(everywhere))
+
+    assert recordings(fn) == 1
+
+
 def test_a_new_tie_is_settled():
     def fn(u):
         return np.sum(np.where(u > 0, u, 0.0) + u * (u < 0))

@@ -278,14 +278,19 @@ def truth(value: T, site: int) -> T:
 def mask(value: T, operation: str, parts: int, key: Hashable, site: int) -> T:
     """Note a result that can do nothing but select, if it is a mask."""
     if _session is not None and _session.selectors:
-        _session.selectors.made(value, operation, key, parts)
+        _session.selectors.made(value, operation, _in_this_frame(key), parts)
     return value
 
 
 def part_of_a_mask(value: T, key: Hashable, number: int, site: int) -> T:
     if _session is not None and _session.selectors:
-        _session.selectors.part(value, key, number)
+        _session.selectors.part(value, _in_this_frame(key), number)
     return value
+
+
+def _in_this_frame(key: Hashable) -> Hashable:
+    """An expression's key in the hook's caller, since other frames may be within it too."""
+    return key, id(sys._getframe(2))
 
 
 def selecting(value: T, site: int) -> T:
