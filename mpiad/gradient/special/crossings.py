@@ -58,7 +58,7 @@ class Crossings:
         self._never_by_chance = 1e-11 if epsilon < 1e-10 else 1e-6
 
     def spoil(self, limits: np.ndarray, distances: np.ndarray) -> bool:
-        """Return whether an entry jumps before its distance, which is the last that its limit used."""
+        """Return whether an entry jumps before its distance, the last that its limit has used."""
         largest, is_open = self._largest, distances > 0
         slack = self._bound * largest(limits)
         for near, far in islice(self._crossings(largest(distances)), _MOST):
