@@ -25,12 +25,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpiad import compat
-from mpiad.capture import Diary
 from mpiad.errors import Error, Site, located
 from mpiad.gradient import agreement, audit, objective
 from mpiad.gradient.agreement import Options
 from mpiad.gradient.arguments import Invocation, Objective, like, refuse_transformations
 from mpiad.gradient.front_ends import Captured, capture, private_twins
+from mpiad.gradient.real_run import RealRun, possible_muting
 from mpiad.gradient.special import conflicts, convergence, traced
 from mpiad.gradient.special.differences import Claim, Values
 from mpiad.gradient.special.limit import Derivatives, can_move
@@ -38,14 +38,11 @@ from mpiad.gradient.special.nearby import Vicinity
 from mpiad.gradient.special.probing import Probing
 from mpiad.gradient.special.settling import Compute, of_a_recording
 from mpiad.rules import is_differentiable
-from mpiad.runtime.arrivals import Arrivals, Muting
+from mpiad.runtime.arrivals import Muting
 from mpiad.runtime.group import Group
 from mpiad.runtime.tape import MessageTape
 from mpiad.transform import Care, DiffSpec
 from mpiad.typing import Array, PyTree
-
-_SHARE_FOR_ARRIVALS = 0.1  # Of the budget. They stay in memory while the residuals grow.
-_ROUNDINGS_OF_A_SUM = 10  # By which two orders of adding commonly differ.
 
 
 class _Facts(NamedTuple):
@@ -96,7 +93,6 @@ class Evaluation:
         shortcut = None
         if not self.captured.is_recorded:
             shortcut = self.chain.staged.shortcut(len(invocation.leaves))
-        arrivals, self.captured.arrivals = self.captured.arrivals, None
         mine = _Facts(
             self.chain.epsilon,
             shortcut,
@@ -105,16 +101,9 @@ class Evaluation:
             self.chain.is_varied,
             self.captured.watched,
             bool(used),
-            self._possible_muting(arrivals),
+            possible_muting(self.captured, invocation.budget),
         )
         facts = group.gather(mine)
-        # Only a gradient knows the leverage of its sums before it returns.
-        most = Muting.ALL if options["the call"] == "grad" else Muting.POINT_TO_POINT
-        self._muting = Muting.NOTHING
-        if any(theirs.communicates for theirs in facts):
-            self._muting = min(most, *(theirs.muting for theirs in facts))
-        self._muted: MessageTape | None = None  # That of a sweep which has read collectives.
-        self._arrivals = arrivals if self._muting else None  # Until a sweep has used them.
         self._has_guards = any(theirs.has_guards for theirs in facts)
         self.is_varied = any(theirs.is_varied for theirs in facts)
         self._all_watch = all(theirs.watched is not None for theirs in facts)
@@ -123,6 +112,13 @@ class Evaluation:
         self._votes_early = self.captured.is_replayed and self._has_guards and can_vote
         self.doubt = ""  # Why a recording must not be replayed, though the call has succeeded.
         self.epsilon: float = max(theirs.epsilon for theirs in facts)
+        # Only a gradient knows the leverage of its sums before it returns.
+        most = Muting.ALL if options["the call"] == "grad" else Muting.POINT_TO_POINT
+        muting = Muting.NOTHING
+        if any(theirs.communicates for theirs in facts):
+            muting = min(most, *(theirs.muting for theirs in facts))
+        arrivals, self.captured.arrivals = self.captured.arrivals, None
+        self._real_run = RealRun(group, muting, arrivals, self.epsilon)
         shortcuts = (theirs.shortcut for theirs in facts)
         # In a traced program, a decision that may skip work.
         self.shortcut: Site | None = next(filter(None, shortcuts), None) if can_move() else None
@@ -131,14 +127,6 @@ class Evaluation:
         self._outcomes: list[int] = []  # And those on their kinks and tests.
         self.has_moved = False  # Whether a derivative has met a kink or a singular point.
         self.care = Care.WATCHFUL if can_move() else Care.PLAIN
-
-    def _possible_muting(self, arrivals: Arrivals | None) -> Muting:
-        """Which messages the first sweep could read from a run of the function, on this rank."""
-        captured = self.captured
-        # XLA rounds in its own way, so a replay that is rolled up would not send the same bytes.
-        itinerary = captured.itinerary if captured.run and not self.chain.only else None
-        source, room = arrivals or itinerary, _SHARE_FOR_ARRIVALS * self.invocation.budget
-        return min(captured.muting, source.muting(room)) if source else Muting.NOTHING
 
     @property
     def jaxpr(self) -> compat.Program:
@@ -173,8 +161,8 @@ class Evaluation:
             ]
 
         self.seeds = seeded, bars(weights.by_rank)
-        self._run_ahead()
-        if is_in_doubt or self._votes_early or self._arrivals is not None:
+        self._real_run.run_ahead(captured)
+        if is_in_doubt or self._votes_early or self._real_run.has_arrivals:
             results, reverse = self.sweep(seeded, is_reversed_once=not is_in_doubt)
             gradients = reverse(bars(weights.by_rank))
         else:
@@ -204,7 +192,7 @@ class Evaluation:
             captured.inputs[count:] = [
                 np.array(x) if isinstance(x, np.ndarray) else x for x in captured.inputs[count:]
             ]
-        self._run_ahead()
+        self._real_run.run_ahead(captured)
         results, reverse = self.sweep(seeded)
         if not captured.is_replayed:
             self.doubt = audit.doubt_about(
@@ -274,7 +262,9 @@ class Evaluation:
             chain, spec = self.chain.serving(self.spec(seeded, care))
             sweep, reverse = chain.split(spec, is_reversed_once)
         with semantics():
-            tape, results, kept = self._forward(sweep, inputs)
+            tape, results, kept = self._real_run.forward(
+                self.captured, self.new_tape, sweep, inputs
+            )
         if not self.captured.is_recorded:
             tape.compare()
 
@@ -283,27 +273,6 @@ class Evaluation:
                 return cast(list[Array], tape.run(reverse, kept, bars))
 
         return results, cotangents
-
-    def _forward(
-        self, sweep: Callable[..., tuple[list[Array], object]], inputs: list[Array]
-    ) -> tuple[MessageTape, list[Array], object]:
-        """Run a forward sweep, and return its tape, its results and its residuals.
-
-        The first after a run of the function reads what that has received. This counts only if it
-        would have sent the same, or it would hide a write that the recorder has not seen.
-        """
-        arrivals, self._arrivals = self._arrivals, None
-        if arrivals is not None:
-            tape = self.new_tape()
-            (results, kept), alike = tape.run_muted(arrivals, self._muting, sweep, inputs)
-            if alike >= self._muting:
-                self._muted = tape if self._muting is Muting.ALL else None
-                return tape, results, kept
-            self.captured.muting = alike
-            del results, kept
-        tape = self.new_tape()
-        results, kept = tape.run(sweep, inputs)
-        return tape, results, kept
 
     def settled(
         self, first: Derivatives, given: list[Array], compute: Compute, is_of_inputs: bool = True
@@ -531,13 +500,13 @@ class Evaluation:
             with group.together():
                 losses = [loss for loss in captured.losses if loss]
                 audit.check_losses(losses, cotangents[count:], scale, size)
-            self._compare_with_the_real_run(first.outputs, seeded, bars, gradients, compute, scale)
+            self._compare_with_the_real_run(first.outputs, seeded, bars, compute, scale)
         if not is_a_check and (probing := self.probing(results)):
             probing.check_gradient(self._summed(gradients), seeded, bars, self.has_moved)
         self.run()
         if captured.is_replayed and captured.real is not None:
             scale = sum(group.gather(audit.sensitivity(captured.inputs, gradients)))
-            self._compare_with_the_real_run(first.outputs, seeded, bars, gradients, compute, scale)
+            self._compare_with_the_real_run(first.outputs, seeded, bars, compute, scale)
         return gradients
 
     def check_guards(self, results: list[Array]) -> None:
@@ -545,39 +514,15 @@ class Evaluation:
         if self.captured.is_replayed and self.captured.real is None:
             audit.check_guards(self.group, results[-1], results[: len(self.captured.outputs)])
 
-    def _run_ahead(self) -> None:
-        """Run the function before its replay, if the replay can then read the run's messages.
-
-        A function must not run twice, so the call can no longer be recorded after that. Only a
-        recording with no guard has an itinerary, and another one would be just the same.
-        """
-        captured = self.captured
-        if self._muting and captured.run and captured.itinerary:
-            diary = Diary(captured.itinerary, self._muting)
-            self.run(diary)
-            arrivals = diary.take()
-            noted = min(self.group.gather(arrivals.muting() if arrivals else Muting.NOTHING))
-            self._muting = captured.muting = min(self._muting, noted)
-            self._arrivals = arrivals if self._muting else None
-
-    def run(self, diary: Diary | None = None) -> None:
+    def run(self) -> None:
         """Run the function beside a replay that is sure to serve, if that is still to be done."""
-        captured = self.captured
-        run, captured.run = captured.run, None
-        if run:
-            captured.real, structure, aux = run(diary)
-            captured.aux = lambda results: aux
-            with self.group.together():
-                shapes = [output.shape for output in captured.outputs]
-                if structure != captured.structure or list(map(np.shape, captured.real)) != shapes:
-                    raise audit.stale_replay()
+        self._real_run.run(self.captured)
 
     def _compare_with_the_real_run(
         self,
         outputs: list[Array],
         seeded: list[bool],
         bars: list[Array],
-        gradients: list[Array],
         compute: Compute,
         scale: float,
     ) -> None:
@@ -585,46 +530,17 @@ class Evaluation:
 
         `scale` is the sum of the ranks' sensitivities.
         """
-        group, captured = self.group, self.captured
-        inputs, real = captured.inputs, list(compress(captured.real or (), seeded))
-        if self._may_hide_chaos(outputs, bars):
+        captured, count = self.captured, len(self.invocation.leaves)
+        if self._real_run.may_hide_chaos(outputs, bars):
             captured.muting = Muting.POINT_TO_POINT
             outputs = self._outputs_at(seeded, ())
-        # Rounding may have a solver stop one pass sooner or later in the function than in a replay.
-        epsilon = self.epsilon
-        if captured.is_replayed and captured.probe:
-            epsilon = max(epsilon, convergence.BOUND**2)
 
-        def differing(others: list[Array]) -> list[tuple[Array, Array]]:
-            compared = zip(others, outputs, bars)
-            return [
-                (a, b)
-                for a, b, bar in compared
-                if audit.replay_differs(a, b, np.asarray(bar), scale, epsilon)
-            ]
+        def nudged() -> list[Array]:
+            leaves = [x * (1 + 4 * self.epsilon) for x in captured.inputs[:count]]
+            inputs: list[Array] = list(map(np.asarray, [*leaves, *captured.inputs[count:]]))
+            return compute(inputs, self.care).outputs
 
-        wrong = differing(real)
-        if not any(group.gather(bool(wrong))):
-            return
-        nudged = [
-            x * (1 + 4 * self.epsilon) if n < len(gradients) else x for n, x in enumerate(inputs)
-        ]
-        nearby = compute(list(map(np.asarray, nudged)), self.care).outputs
-        is_chaotic = any(group.gather(bool(differing(nearby))))
-        with group.together():
-            if wrong and captured.is_replayed and not is_chaotic:
-                raise audit.stale_replay()
-            if wrong:
-                raise audit.other_result(*wrong[0], is_chaotic)
-
-    def _may_hide_chaos(self, outputs: list[Array], bars: list[Array]) -> bool:
-        """Whether real sums, with their own rounding, might have given the sweep other outputs."""
-        tape, self._muted = self._muted, None
-        if not tape:
-            return False
-        shares = self.group.gather((tape.leverage(), audit.magnitude(outputs, bars)))
-        leverage, size = map(sum, zip(*shares))
-        return not _ROUNDINGS_OF_A_SUM * self.epsilon * leverage <= np.sqrt(self.epsilon) * size
+        self._real_run.compare(captured, seeded, outputs, bars, scale, nudged)
 
     def _summed(self, gradients: Sequence[Array]) -> list[Array]:
         """The leaves' gradients, with those of replicated leaves summed over the ranks."""
