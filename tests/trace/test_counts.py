@@ -197,11 +197,13 @@ def test_a_replay_of_a_solver_is_probed_only_at_moved_arguments(monkeypatch):
             x += change
         return x.sum()
 
-    gradient, runs, run_for = mpiad.grad(fn), [], Probing._run_for
+    def noting(self, probe, runner=Probing._runner):
+        run = runner(self, probe)
+        return lambda leaves, drift: runs.append(leaves[0]) or run(leaves, drift)
+
+    gradient, runs = mpiad.grad(fn), []
     gradient(np.full(3, 1.0))
-    monkeypatch.setattr(
-        Probing, "_run_for", lambda self, leaves: runs.append(leaves[0]) or run_for(self, leaves)
-    )
+    monkeypatch.setattr(Probing, "_runner", noting)
     np.testing.assert_allclose(gradient(np.full(3, 1.01)), 1)
     assert mpiad.stats(gradient).recorded == 1
     assert runs and all((x != 1.01).any() for x in runs)
