@@ -139,16 +139,16 @@ def define(self, array, op, operands):
     return is_inexact
 
 def selected(self, offset, shape, strides, key):
-    positions = self._positions(offset, shape, strides)
+    positions = self.positions(offset, shape, strides)
     return self.tape.constant(np.asarray(positions if key is None else positions[key]))
 
 replace(ufuncs, "_FUSSY", ufuncs.DIRECT)
 replace(ufuncs, "_is_direct", lambda *_: False)
 replace(indexing, "store_in_view", lambda *_: False)
-replace(shadow, "_is_all_of", lambda *_: False)
+replace(shadow, "is_all_of", lambda *_: False)
 replace(shadow.Shadow, "value_of", lambda *_: None)
 replace(shadow.Shadow, "define", define)
-replace(shadow.Shadow, "_selected", selected)
+replace(shadow.Views, "selected", selected)
 replace(signatures, "form_of", lambda call: (None, []))
 replace(moves, "form_of", lambda call: (None, []))
 replace(mpi_collectives, "_plain", lambda *_: None)
