@@ -21,7 +21,7 @@ _MOST_ROWS, _BYTES_A_ROW = 250_000, 500
 _SHARE_OF_BUDGET = 0.25  # For those, and for the masks and positions that the rows name.
 # A long run becomes several tapes, each of so many nanoseconds, or so many for each element that
 # they may have to pass on. Their memory then comes in pieces, and progress is shown between them.
-_LONGEST, _FOR_EACH_PASSED = 20e6, 200
+_LONGEST, _FOR_EACH_PASSED = 8e6, 200
 
 
 @dataclass

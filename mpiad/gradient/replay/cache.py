@@ -31,7 +31,12 @@ from mpiad.gradient.replay.kept import Trace, signature
 from mpiad.gradient.replay.statistics import Statistics
 from mpiad.runtime import backend, progress, settings
 from mpiad.runtime.arrivals import Muting
-from mpiad.runtime.garbage import MOST_YOUNG_OBJECTS, catch_up, rare_full_collections
+from mpiad.runtime.garbage import (
+    MOST_YOUNG_OBJECTS,
+    catch_up,
+    collect_imports,
+    rare_full_collections,
+)
 from mpiad.runtime.group import Group
 from mpiad.runtime.startup import memory_share
 from mpiad.tables import Recent
@@ -239,6 +244,7 @@ class _ServedCall:
                 traces.keep(self._made(evaluation.captured.for_replays()))
                 # Or the first replay would stop to search this recording's objects, twice.
                 self.until_dropped.callback(catch_up)
+                self.until_dropped.callback(collect_imports)
             evaluation.captured.freed = None  # It holds the tape, and a pullback may live long.
         if self._reason:
             statistics.reasons[self._reason] += 1
