@@ -45,11 +45,11 @@ def note(event, duration, **details):
 
 
 def compile_seconds(steps, rows):
-    """A new shape is a new program."""
+    """A new shape is a new program. In double precision it might not be compiled at all."""
     compiling.clear()
     gradient = mpiad.grad(heat)
     for _ in range(WARM_UP):
-        gradient(np.ones((rows, 34)), 1.0, steps)
+        gradient(np.ones((rows, 34), np.float32), 1.0, steps)
     return sum(compiling)
 
 
@@ -57,4 +57,4 @@ jax.monitoring.register_event_duration_secs_listener(note)
 ratios = [
     compile_seconds(10_000, 40 + 2 * n) / compile_seconds(2000, 41 + 2 * n) for n in range(REPEATS)
 ]
-report("Compiling 10,000 steps / 2,000 steps", statistics.median(ratios))
+report("Compiling 10,000 steps / 2,000 steps, in single precision", statistics.median(ratios))
