@@ -15,7 +15,7 @@ SCALAR_OPERATIONS = """
     sin cos tan arcsin arccos arctan sinh cosh tanh
 """.split()  # noqa: SIM905
 
-# The rows of an array tape, which native/array_plan.cc describes. They begin with the same ones.
+# The rows of an array tape, which native/array_rows.h describes. They begin with the same ones.
 ARRAY_OPERATIONS = [
     *SCALAR_OPERATIONS,
     *("less", "less_equal", "equal", "not_equal", "where", "sum", "contract", "mirror"),

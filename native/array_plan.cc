@@ -1,45 +1,25 @@
 // From the rows of an array tape to the steps of its two sweeps.
-// mpiad/execute/arrays/writing.py writes the rows.
 //
-// A row is a run of words: its operation, the numbers of its axes and of its views, the length of
-// each axis, and then each view. A view is a buffer, an offset, the place of its positions in the
-// table or -1, and a stride for each axis. The first view is the result.
-//
-//   sum, contract   The result has a stride of zero along the axes that are summed over.
-//   mirror          A copy whose derivative has the wrong sign.
-//   pick            A copy along one axis, on which either view may have positions.
-//   write, put      A copy and a pick that overwrite a part of a buffer.
-//   add_at          A pick that adds to a part of a buffer.
-//   flat_tape       It fills in the slots of a buffer. Its "positions" are the tape.
-//   post, wait      Of a request and its data, or the other way round. The data is a whole buffer,
-//                   and the "positions" of the two views are the call and its adjoint.
-//
-// Every other row gives elements their first values. The first buffers are the caller's: the
-// constants, which begin with a zero, then the inputs, which are only read, and the outputs. The
-// others are placed here. One that the backward sweep reads is either *kept*, and each later write
-// to it is undone on the way back, or else the views that are read are *saved*. The choice that
-// moves fewer elements is taken. All else is in *scratch* memory, which is used again as soon as
-// possible, and so stays in the processor's cache. A cotangent has the layout of its buffer.
+// The first buffers are the caller's: the constants, which begin with a zero, then the inputs,
+// which are only read, and the outputs. The others are placed here. One that the backward sweep
+// reads is either *kept*, and each later write to it is undone on the way back, or else the views
+// that are read are *saved*. The choice that moves fewer elements is taken. All else is in
+// *scratch* memory, which is used again as soon as possible, and so stays in the processor's cache.
+// A cotangent has the layout of its buffer.
 
 #include <algorithm>
-#include <array>
-#include <cstdlib>
 #include <cstring>
-#include <initializer_list>
 #include <memory>
 #include <new>
 #include <vector>
 
+#include "array_appending.h"
+#include "array_rows.h"
 #include "array_steps.h"
 #include "interrupts.h"
 
 namespace mpiad::arrays {
 namespace {
-
-constexpr int kMostViews = 4;
-constexpr Index kLine = 8;  // Doubles in a cache line.
-// The bases. The caller's buffers follow, and then their cotangents.
-constexpr Index kKept = 0, kScratch = 1, kCallers = 2;
 
 // A vector that is indexed by signed numbers.
 template <class T>
@@ -48,97 +28,6 @@ struct List : std::vector<T> {
   T& operator[](Index n) { return this->data()[n]; }
   const T& operator[](Index n) const { return this->data()[n]; }
   Index Count() const { return static_cast<Index>(this->size()); }
-};
-
-// In a row `base` is a buffer, and in a step it is a base.
-struct View {
-  Index base = 0, offset = 0, positions = -1;
-  std::array<Index, kAxes> strides = {};
-};
-
-struct Parsed {
-  Row operation;
-  int axes, count;
-  std::array<Index, kAxes> lengths;
-  View views[kMostViews];
-
-  explicit Parsed(const Index* words)
-      : operation(static_cast<Row>(words[0])),
-        axes(static_cast<int>(words[1])),
-        count(static_cast<int>(words[2])) {
-    std::copy_n(words + 3, axes, lengths.begin());
-    words += 3 + axes;
-    for (int k = 0; k < count; ++k, words += 3 + axes) {
-      views[k] = {words[0], words[1], words[2]};
-      std::copy_n(words + 3, axes, views[k].strides.begin());
-    }
-  }
-
-  Index Words() const { return 3 + axes + count * (3 + axes); }
-  bool Overwrites() const {
-    return operation == Row::kWrite || operation == Row::kPut || operation == Row::kAddAt;
-  }
-  bool Picks() const {
-    return operation == Row::kPick || operation == Row::kPut || operation == Row::kAddAt;
-  }
-  bool IsMessage() const { return operation == Row::kPost || operation == Row::kWait; }
-  bool Compares() const { return operation >= Row::kLess && operation <= Row::kNotEqual; }
-
-  // A dense view, from offset zero, with room for the distinct elements of `view`.
-  View Dense(const View& view, Index* size) const {
-    View dense;
-    *size = 1;
-    for (auto axis = static_cast<std::size_t>(axes); axis-- > 0;) {
-      if (view.strides[axis] == 0 && view.positions < 0) continue;
-      dense.strides[axis] = *size;
-      *size *= lengths[axis];
-    }
-    return dense;
-  }
-
-  Index Distinct(const View& view) const {
-    Index size;
-    Dense(view, &size);
-    return size;
-  }
-
-  Index Passes() const {
-    Index passes = 1;
-    for (std::size_t axis = 0; axis < static_cast<std::size_t>(axes); ++axis)
-      passes *= lengths[axis];
-    return passes;
-  }
-
-  // The views that the share of view `k` reads, as bits.
-  int Reads(int k) const {
-    constexpr int kResult = 1, kFirst = 2, kSecond = 4;
-    const int operands = count > 2 ? kFirst | kSecond : kFirst;
-    switch (operation) {
-      case Row::kMultiply:
-      case Row::kContract:
-        return k == 1 ? kSecond : kFirst;
-      case Row::kDivide:
-        return k == 1 ? kSecond : kSecond | kResult;
-      case Row::kWhere:
-        return kFirst;
-      case Row::kSqrt:
-      case Row::kCbrt:
-      case Row::kExp:
-      case Row::kTan:
-      case Row::kPower:
-      case Row::kHypot:
-      case Row::kMaximum:
-      case Row::kMinimum:
-        return operands | kResult;
-      case Row::kGiven:
-      case Row::kAdd:
-      case Row::kSubtract:
-      case Row::kNegative:
-        return 0;
-      default:
-        return operation < Row::kLess ? operands : 0;
-    }
-  }
 };
 
 // What is known of one row. The first three have a bit for each view.
@@ -186,86 +75,6 @@ class Scratch {
 
   std::vector<Index> spare_[64];
   Index top_ = 0;
-};
-
-// Appends steps. It merges their axes, and picks the inner loop.
-class Steps {
- public:
-  explicit Steps(std::vector<Index>& words) : words_(words) {}
-
-  void Add(Head head, const Parsed& row, std::initializer_list<View> views) {
-    struct Axis {
-      Index length;
-      Index strides[1 + kMostViews];
-    } axes[kAxes];
-    const int operands = static_cast<int>(views.size());
-    const View* view = views.begin();
-    int count = 0;
-    for (std::size_t n = 0; n < static_cast<std::size_t>(row.axes); ++n) {
-      Axis axis = {row.lengths[n], {}};
-      bool merges = count > 0, is_needed = head.adds;
-      for (int k = 0; k < operands; ++k) {
-        axis.strides[k] = view[k].strides[n];
-        merges = merges && axes[count - 1].strides[k] == axis.length * axis.strides[k];
-      }
-      // To store along a stride of zero would only repeat the same work.
-      is_needed |= axis.strides[0] != 0 || head.kernel == Kernel::kPick;
-      if (axis.length == 1 || !is_needed) continue;
-      if (merges) axis.length *= axes[--count].length;
-      axes[count++] = axis;
-    }
-    if (count == 0) axes[count++] = {1, {}};
-    const auto cost = [operands](const Axis& axis) {  // Of an element, with this inner loop.
-      double sum = 20 / static_cast<double>(axis.length);
-      bool is_dense = true;
-      for (int k = 0; k < operands; ++k) {
-        sum += std::abs(axis.strides[k]) >= kLine ? 2 : 0;
-        is_dense &= axis.strides[k] == 0 || axis.strides[k] == 1;
-      }
-      return sum + (is_dense ? 0 : 2);
-    };
-    Axis* inner = std::min_element(axes, axes + count,
-                                   [&](const Axis& a, const Axis& b) { return cost(a) < cost(b); });
-    std::rotate(inner, inner + 1, axes + count);
-    head.axes = static_cast<std::int16_t>(count);
-    head.operands = static_cast<std::int16_t>(operands);
-    std::memcpy(&words_.emplace_back(), &head, sizeof(Head));
-    for (int n = 0; n < count; ++n) words_.push_back(axes[n].length);
-    for (int k = 0; k < operands; ++k) {
-      Words({view[k].base, view[k].offset});
-      for (int n = 0; n < count; ++n) words_.push_back(axes[n].strides[k]);
-    }
-  }
-
-  void Map(Row operation, bool adds, const Parsed& row, const View& target, const View& a,
-           const View& b) {
-    Add({Kernel::kMap, operation, adds, false, 0, 0}, row, {target, a, b});
-  }
-
-  void Copy(bool adds, const Parsed& row, const View& target, const View& source) {
-    if (!row.Picks()) return Map(Row::kGiven, adds, row, target, source, source);
-    Add({Kernel::kPick, Row::kPick, adds, false, 0, 0}, row, {target, source});
-    Words({target.positions, source.positions});
-  }
-
-  void Clear(Index base, Index offset, Index size) {
-    const Index words[] = {static_cast<Index>(Row::kGiven), 1, 1, size, base, offset, -1, 1};
-    const Parsed row(words);
-    Copy(false, row, row.views[0], kZero);
-  }
-
-  void Message(const View& data, const View& request, Index call) {
-    const Index words[] = {static_cast<Index>(Row::kPost), 0, 0};
-    Add({Kernel::kMessage, Row::kPost, false, false, 0, 0}, Parsed(words), {data, request});
-    Words({call});
-  }
-
-  void Words(std::initializer_list<Index> words) { words_.insert(words_.end(), words); }
-
-  static constexpr View kZero = {kCallers, 0, -1, {}};
-
- private:
-  std::vector<Index>& words_;
 };
 
 // mpiad/execute/arrays/tape.py has the same fields.
@@ -369,15 +178,20 @@ class Planner {
     }
   }
 
+  // Whether row `n` writes to a buffer that the shares of an earlier row read.
+  bool OverwritesWhatIsRead(const Parsed& row, Index n) const {
+    const Index first_read = buffers_[row.views[0].base].first_read;
+    return row.Overwrites() && first_read >= 0 && n > first_read;
+  }
+
   void ChooseWhatIsKept() {
     for (Index n = 0; n < facts_.Count(); ++n) {
       const Parsed row(facts_[n].words);
       Buffer& result = buffers_[row.views[0].base];
-      if (row.Overwrites() && result.first_read >= 0 && n > result.first_read)
-        result.cost_of_undoing += 3 * (row.Passes() + kLine);
+      if (!OverwritesWhatIsRead(row, n)) continue;
+      result.cost_of_undoing += 3 * (row.Passes() + kLine);
       // Its positions may repeat, and then a swap would not undo it.
-      if (row.operation == Row::kAddAt && result.first_read >= 0 && n > result.first_read)
-        result.cost_of_undoing += result.cost_of_saving;
+      if (row.operation == Row::kAddAt) result.cost_of_undoing += result.cost_of_saving;
     }
     for (Index n = 0; n < buffers_.Count(); ++n) {
       Buffer& buffer = buffers_[n];
@@ -424,8 +238,7 @@ class Planner {
       result.base = result.is_kept ? kKept : kScratch;
       result.offset = result.is_kept ? Keep(result.size) : scratch_.Take(result.size);
     }
-    if (row.Overwrites() && result.is_kept && result.first_read >= 0 && n > result.first_read)
-      Save(row, facts, 0);
+    if (result.is_kept && OverwritesWhatIsRead(row, n)) Save(row, facts, 0);
     Compute(row, result);
     for (int k = 0; k < row.count; ++k) {
       if (facts.read >> k & 1 && !buffers_[row.views[k].base].is_kept) Save(row, facts, k);

@@ -242,9 +242,8 @@ class Recorder:
                 if value.is_active:
                     raise LostDerivative(located(reason, site))
             frozen = self._frozen(nodes)
-            probe = self._probe(entries, doubts, watched) if is_probed else None
-            if probe:
-                probe.has_ties, probe.has_loops = has_ties, has_loops
+            probe_of = functools.partial(self._probe, doubts, watched, has_ties, has_loops)
+            probe = probe_of(entries) if is_probed else None
             unwound = None if probe else self._unwound(nodes)
         session.shadow.residuals = None
         # If the program returns what the probe watches, a replay need not run the probe.
@@ -265,9 +264,7 @@ class Recorder:
                 return None
             its_nodes = [entry for entry in others.entries if isinstance(entry, Node)]
             its_frozen = self._frozen(its_nodes, others.changing)
-            own = probe and self._probe(others.entries, doubts, watched)
-            if own:
-                own.has_ties, own.has_loops = has_ties, has_loops
+            own = probe and probe_of(others.entries)
             recording = self._in_blocks(others.entries, its_frozen, own, shown, False)
             return None if recording.unguardable else recording
 
@@ -342,14 +339,23 @@ class Recorder:
             posts = {post for post in posts if post.site[:2] not in witness.shown_lines}
         return guards.find_frozen(nodes, posts, refused, outside)
 
-    def _probe(self, entries: list[Node | Marker], doubts: Doubts, watched: list[Value]) -> Probe:
+    def _probe(
+        self,
+        doubts: Doubts,
+        watched: list[Value],
+        has_ties: bool,
+        has_loops: bool,
+        entries: Entries,
+    ) -> Probe:
         outputs, communication = [*watched, *self._outputs], self._session.log.nodes()
         cutter, variants = functools.partial(_cut_probe, self._seeds), None
         if (more := doubts.for_variants()) is not None:
             needed, _ = prune(entries, communication, [*outputs, *more], keeps_guards=False)
             variants = Variants(needed, communication, cutter)
         entries, _ = prune(entries, communication, outputs, keeps_guards=False)
-        return doubts.probe(*cutter(entries, outputs), watched, variants)
+        probe = doubts.probe(*cutter(entries, outputs), watched, variants)
+        probe.has_ties, probe.has_loops = has_ties, has_loops
+        return probe
 
     def _recording(self, pruned: Pruned, may_last: bool, watched: list[Value] | None) -> Recording:
         """Make one jaxpr of the pruned tape, or else blocks.

@@ -10,7 +10,7 @@ matter.
 import re
 
 from mpiad.execute.interpreter import Code
-from mpiad.execute.interpreter.code import MOVES, Instruction
+from mpiad.execute.interpreter.code import MOVES
 from mpiad.execute.interpreter.fused import Nest
 from mpiad.execute.interpreter.fused.endings import ENDINGS
 from mpiad.execute.interpreter.fused.formulas import POINTWISE
@@ -74,7 +74,7 @@ def overhead(code: Code, order: Order) -> float:
         elif step.message:
             total += _MESSAGE
         else:
-            work = 0 if _kind(step) in MOVES else step.work  # XLA copies no faster.
+            work = 0 if step.kind in MOVES else step.work  # XLA copies no faster.
             total += _INSTRUCTION + work * (_ELEMENT - _COMPILED_ELEMENT)
     return total
 
@@ -104,8 +104,7 @@ def gain_by_joining(code: Code) -> tuple[float, float]:
     """What each run gains on an array tape, against NumPy and fused loops, and what it costs."""
     tape, plain, fused = 0.0, float(_STEP), float(_STEP + _NEST)
     for instruction in code.instructions:
-        kind, work = _kind(instruction), instruction.work
-        is_complex = any(x.dtype.kind == "c" for x in (instruction.result, *instruction.operands))
+        kind, work, is_complex = instruction.kind, instruction.work, instruction.is_complex
         work *= 2 if is_complex else 1
         alone = _INSTRUCTION + work * _ELEMENT
         if instruction.message:
@@ -138,10 +137,6 @@ def gain_by_joining_moves(count: int) -> float:
 def repays_joining(gain: float, passed: int) -> bool:
     """Whether a run is worth an array tape, which copies the `passed` elements in and out."""
     return gain - 2 * passed * _ELEMENT > _WORTH_JOINING
-
-
-def _kind(instruction: Instruction) -> str:
-    return instruction.form.kind if instruction.form else ""
 
 
 def _runs(past: int, coming: int) -> int:

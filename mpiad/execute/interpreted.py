@@ -128,7 +128,7 @@ class _Shaken(Interpreted):
 
 
 def _shaken(instruction: Instruction) -> Instruction:
-    name = instruction.form.kind if instruction.form else ""
+    name = instruction.kind
     dtype, sources = instruction.result.dtype, instruction.operands[:1]
     is_narrowed = any(shaking.narrows(name, x.dtype, dtype) for x in sources)
     if not (is_narrowed or shaking.rounds(name, dtype)):

@@ -28,6 +28,7 @@ from numpy.typing import ArrayLike
 from mpiad import chance
 from mpiad.capture.decisions.brackets import loop_of_bracket
 from mpiad.capture.decisions.masks import Masks, Uses
+from mpiad.capture.decisions.samples import SAMPLES, ArraySample, sample_of
 from mpiad.capture.decisions.starts import Caller, callers
 from mpiad.capture.decisions.statements import Role, role_of
 from mpiad.capture.instrument import sources
@@ -37,10 +38,6 @@ from mpiad.trace import sites
 from mpiad.trace.stretches import DOUBLE, Stretch
 from mpiad.trace.tape import Op, Tape, Value
 
-SAMPLES = 16  # Of an array with more tied entries, those that move most are watched.
-# In place of an entry's position: the first run is to choose one, or each run is.
-_CHOSEN, ROVING = -1, -2
-ROUNDINGS = 16  # A tie that breaks by fewer has not moved.
 _ORDERINGS = {"lt": -1, "le": -1, "gt": 1, "ge": 1}
 _FUNCTIONS = {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
 COMPARISONS = {ufunc: name for name, ufunc in _FUNCTIONS.items()} | {
@@ -62,32 +59,6 @@ class Test(NamedTuple):
     b: float
     sources: _Sources
     uses: Uses | None = None  # If the comparison made a mask.
-
-
-class ArraySample(NamedTuple):
-    """The tied entries of two arrays, or a few of them.
-
-    `rows` is a node's result with three rows: the entries' positions, and the two operands there.
-    If there are too many, the last is the one that breaks most in each run. So a sample always
-    shows whether any entry breaks.
-    """
-
-    rows: Value
-    positions: Value  # A constant.
-    among: Value  # A constant, which marks all tied entries.
-
-    @property
-    def is_whole(self) -> bool:
-        return bool(np.asarray(self.positions.data)[-1] != ROVING)
-
-    def whole(self) -> "ArraySample":
-        """Return a sample of all tied entries, which no node computes yet."""
-        places = np.flatnonzero(np.asarray(self.among.data))
-        # Few lengths make few blocks.
-        count = 1 << (places.size - 1).bit_length()
-        rows = Value(((3, count), DOUBLE))
-        rows.is_active = True
-        return ArraySample(rows, _integers(np.resize(places, count)), self.among)
 
 
 class Edges(NamedTuple):
@@ -235,7 +206,7 @@ class Decisions:
         self.tested = self.tested or []
         for sense in (1, -1):
             if (among := np.asarray(sense * jumps > 0)).any():
-                sample = self._sample(margin, zero, among, sense)
+                sample = sample_of(self._tape, margin, zero, among, sense)
                 wrap = Wrap(remainder, jumps)
                 self._tie(Tie(site, role, sense, sample, uses=Uses(is_fixed=True), wrap=wrap))
 
@@ -247,7 +218,7 @@ class Decisions:
     def equal(self, a: Value, b: Value, where: np.ndarray, uses: Uses | None = None) -> None:
         """Note that the program relies on these entries being equal."""
         if where.any() and (role := self._role(site := self._tape.site)) is not Role.REPORTS:
-            self._tie(Tie(site, role, 0, self._sample(a, b, where, 0), uses=uses))
+            self._tie(Tie(site, role, 0, sample_of(self._tape, a, b, where, 0), uses=uses))
 
     def nans(self, real: ArrayLike, value: Value, uses: Uses | None) -> None:
         """Note that the program has looked for NaN in an array or a number."""
@@ -264,7 +235,7 @@ class Decisions:
     def ordered(self, a: Value, b: Value) -> None:
         """Note that the program relies on `a <= b` for two arrays that are equal."""
         if (role := self._role(site := self._tape.site)) is not Role.REPORTS:
-            sample = self._sample(a, b, np.ones(a.type[0], bool), -1)
+            sample = sample_of(self._tape, a, b, np.ones(a.type[0], bool), -1)
             self._tie(Tie(site, role, -1, sample, is_of_two_variables=True))
 
     def rounded(self, real: ArrayLike, value: Value, whole: ArrayLike, name: str) -> None:
@@ -341,7 +312,7 @@ class Decisions:
             if (places := lookup.places[counts & (lookup.edges.senses == sense)]).size:
                 among = np.zeros(lookup.shape, bool)
                 among.flat[places] = True
-                sample = self._sample(*lookup.edges.operands(), among, sense)
+                sample = sample_of(self._tape, *lookup.edges.operands(), among, sense)
                 self._tie(Tie(lookup.site, role, sense, sample, uses=Uses(is_fixed=True)))
 
     def beyond_chance(
@@ -412,7 +383,7 @@ class Decisions:
         if np.count_nonzero(is_tied := a == b):
             sense = order * (1 if name in ("le", "ge") else -1)
             is_of_two = all(value.data is None for value in values)
-            sample = self._sample(values[0], values[1], is_tied, sense)
+            sample = sample_of(self._tape, values[0], values[1], is_tied, sense)
             self._tie(Tie(site, role, sense, sample, is_of_two_variables=is_of_two, uses=uses))
         if not order or "c" in (a.dtype.kind, b.dtype.kind):
             return
@@ -441,7 +412,7 @@ class Decisions:
         For a mask, the entries that are last to leave the tolerance are watched too.
         """
         for is_last in (False, True) if uses and among.size > SAMPLES else (False,):
-            sample = self._sample(value, bound, among, -1, is_last)
+            sample = sample_of(self._tape, value, bound, among, -1, is_last)
             self._tie(Tie(self._tape.site, role, -1, sample, is_tolerance=True, uses=uses))
 
     def _largest(
@@ -480,18 +451,6 @@ class Decisions:
         self.ties.append(tie)
         if tie.uses:
             tie.uses.is_watched = True
-
-    def _sample(
-        self, a: Value, b: Value, among: np.ndarray, sense: int, is_last: bool = False
-    ) -> ArraySample:
-        if np.count_nonzero(among) <= SAMPLES:
-            places = np.resize(np.flatnonzero(among), min(among.size, SAMPLES))
-        else:
-            places = np.array([_CHOSEN] * (SAMPLES - 1) + [ROVING])
-        positions, marks = _integers(places), self._tape.constant(np.asarray(among))
-        op = Op.of(_sampled, sense=sense, is_last=is_last)
-        rows = self._tape.emit(op, (a, b, marks, positions), ((3, places.size), DOUBLE))
-        return ArraySample(rows, positions, marks)
 
     def _emit(
         self, function: Callable[..., jax.Array], value: Value, **params: tuple[int, ...]
@@ -541,10 +500,6 @@ def _middle(x: jax.Array, *, shape: tuple[int, ...]) -> jax.Array:
     return jnp.broadcast_to(x, shape).ravel()[math.prod(shape) // 2]
 
 
-def _integers(numbers: np.ndarray) -> Value:
-    return Value((numbers.shape, np.dtype(np.int64)), numbers.astype(np.int64))
-
-
 def beyond_the_wrap(remainder: Any, divisor: Any, *, is_centred: bool) -> Any:
     """Return how far the dividend is above the nearest point at which its remainder wraps."""
     shifted = remainder + is_centred * divisor / 2
@@ -555,33 +510,3 @@ def sums_of_a_step(y: Any, stages: Any, length: Any, of_stages: Any, of_entries:
     """Return a Runge-Kutta step's rows in an `Integration`. The first of `of_stages` is zero."""
     rows = length * (of_stages @ stages) + np.eye(3, 1) * y
     return ((rows.real + rows.imag / np.pi) @ of_entries).astype(DOUBLE)
-
-
-def _sampled(
-    a: jax.Array, b: jax.Array, among: jax.Array, positions: jax.Array, *, sense: int, is_last: bool
-) -> jax.Array:
-    """Compute the rows of an `ArraySample`.
-
-    An entry that is still to be chosen comes from one of several equal parts. It is that where the
-    operands differ most, or if `is_last`, where the first has only just passed the second. The
-    operands are NaN for a part that has no entry `among` the tied ones.
-    """
-    noise = ROUNDINGS * jnp.finfo(jnp.result_type(a, b, 1.0)).eps
-    a, b, among = (jnp.broadcast_to(x, among.shape).ravel() for x in (a, b, among))
-    if jnp.iscomplexobj(a) or jnp.iscomplexobj(b):
-        a, b = jnp.abs(a - b), jnp.zeros(a.shape)
-    a, b = a.astype(DOUBLE), b.astype(DOUBLE)
-    chosen = positions
-    if positions.size == SAMPLES < among.size:
-        merits = jnp.where(a > b, b / a, 0) if is_last else jnp.abs(a - b)
-        merits = jnp.where(among, jnp.nan_to_num(merits), -1)
-        width = -(-among.size // (SAMPLES - 1))
-        padding = width * SAMPLES - among.size
-        parts = jnp.pad(merits, (0, padding), constant_values=-1).reshape(-1, width)
-        chosen = jnp.where(chosen == _CHOSEN, parts.argmax(1) + width * jnp.arange(SAMPLES), chosen)
-        breach = (sense * (b - a) if sense else jnp.abs(a - b)) - noise * jnp.abs(b)
-        worst = jnp.where(among, jnp.nan_to_num(breach), -jnp.inf).argmax()
-        chosen = jnp.where(chosen == ROVING, worst, chosen)
-    is_tied = among.at[chosen].get(mode="clip")
-    operands = (jnp.where(is_tied, x.at[chosen].get(mode="clip"), jnp.nan) for x in (a, b))
-    return jnp.stack([chosen, *operands])

@@ -18,7 +18,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from mpiad.capture.decisions.algebra import Definitions
 from mpiad.capture.decisions.brackets import loop_of_bracket
-from mpiad.capture.decisions.log import ROVING, ArraySample, Decisions, Source, Test, Tie
+from mpiad.capture.decisions.log import Decisions, Source, Test, Tie
+from mpiad.capture.decisions.samples import ROVING, ArraySample
 from mpiad.capture.decisions.starts import is_only_a_start
 from mpiad.capture.decisions.statements import Role
 from mpiad.capture.decisions.variants import Change, Variants

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy import ndarray
 
-from mpiad.capture.decisions import log
+from mpiad.capture.decisions import log, samples
 from mpiad.capture.dispatch import indexing, signatures
 from mpiad.capture.lower import compositions
 from mpiad.capture.mpi import messages as mpi
@@ -263,12 +263,12 @@ def _middle(code: Code, x: Variable, *, shape: tuple[int, ...]) -> Variable:
 
 def _sampled(code: Code, *operands: Variable, sense: int, is_last: bool) -> Variable:
     def rows(a: ndarray, b: ndarray, among: ndarray, positions: ndarray) -> ndarray:
-        noise = log.ROUNDINGS * np.finfo(np.result_type(a, b, 1.0)).eps
+        noise = samples.ROUNDINGS * np.finfo(np.result_type(a, b, 1.0)).eps
         a, b = (np.broadcast_to(x, among.shape).reshape(-1) for x in (a, b))
         if "c" in (a.dtype.kind, b.dtype.kind):
             a, b = np.abs(a - b), np.zeros(a.shape)
         chosen = positions.copy()
-        if positions[-1] == log.ROVING:
+        if positions[-1] == samples.ROVING:
             tied = np.flatnonzero(among)
             x, y = a[tied].astype(float), b[tied].astype(float)
             breach = (sense * (y - x) if sense else np.abs(x - y)) - noise * np.abs(y)
@@ -337,7 +337,7 @@ _RULES: dict[Callable[..., object], Callable[..., Variable | list[Variable] | No
     jnp.add: lambda code, a, b: elementwise.apply(code, np.add, a, b),
     jnp.asarray: lambda code, x: x,
     log._middle: _middle,
-    log._sampled: _sampled,
+    samples._sampled: _sampled,
     log.beyond_the_wrap: _beyond_the_wrap,
     log.sums_of_a_step: _sums_of_a_step,
     mpi._icollective: _icollective,

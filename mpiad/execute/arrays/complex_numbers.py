@@ -39,8 +39,7 @@ def has_a_rule(kind: str) -> bool:
 
 def written(writer: Writer, instruction: Instruction, rule: Rule | None, *operands: Any) -> Any:
     """Write an instruction that takes or gives a complex array, and has this rule for real ones."""
-    assert instruction.form
-    kind = instruction.form.kind
+    kind = instruction.kind
     if kind in _OWN:
         x = operands[0]
         return _OWN[kind](writer, x if kind == "from_pairs" else _parts(writer, x))

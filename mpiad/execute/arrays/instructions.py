@@ -37,16 +37,12 @@ def _has_a_rule(instruction: Instruction) -> bool:
         return False
     if form.kind in _WRITES and not fits_a_row(form.detail[0].frame):
         return False
-    if _is_complex(instruction):
+    if instruction.is_complex:
         return complex_numbers.has_a_rule(form.kind) and (dtype.kind == "c" or form.kind in _REALS)
     # NumPy would convert the update on the way.
     return form.kind in _RULES and not (
         instruction.memory is Memory.OVERWRITES and dtype.kind == "b"
     )
-
-
-def _is_complex(instruction: Instruction) -> bool:
-    return any(x.dtype.kind == "c" for x in (instruction.result, *instruction.operands))
 
 
 def requests_among(code: Code) -> set[int]:
@@ -67,9 +63,8 @@ def written(code: Code, writer: Writer, inputs: Sequence[Any]) -> list[Operand |
         elif 0 in shape:
             values[slot] = writer.zeros(shape)
         else:
-            assert instruction.form
-            kind = instruction.form.kind
-            if has_complex and _is_complex(instruction):
+            kind = instruction.kind
+            if has_complex and instruction.is_complex:
                 values[slot] = complex_numbers.written(
                     writer, instruction, _RULES.get(kind), *operands
                 )

@@ -1,4 +1,4 @@
-"""Writing the rows of an array tape, whose form `native/array_plan.cc` describes.
+"""Writing the rows of an array tape, whose form `native/array_rows.h` describes.
 
 An array is stood for by a window of a *buffer*. Masks are buffers of zeros and ones.
 

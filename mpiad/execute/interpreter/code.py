@@ -116,6 +116,16 @@ class Instruction(NamedTuple):
     origin: object  # The recorded operation that the instruction is a part of.
     form: Form | None
 
+    @property
+    def kind(self) -> str:
+        """That of its form, or the empty string."""
+        return self.form.kind if self.form else ""
+
+    @property
+    def is_complex(self) -> bool:
+        """Whether it takes or gives complex numbers."""
+        return any(x.dtype.kind == "c" for x in (self.result, *self.operands))
+
 
 class Code:
     """A program, which is built by adding instructions to it. Its inputs have these `types`."""
