@@ -51,7 +51,9 @@ def watched(
     else:
         session.log.streak = None
     result = watchdog.watched(group, handler, _describe, session, call)
-    session.log.identify()
+    # A wait has posted nothing, and a post has mostly identified its message already.
+    if (messages := session.log.messages) and messages[-1].id is None:
+        session.log.identify()
     session.log.time += TIMES_A_CALL
     if type(result) is MPI.Request:
         session.log.posts[id(result)] = _without_buffers(call)

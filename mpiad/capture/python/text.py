@@ -276,8 +276,8 @@ def communicate(handler: Handler, session: Session, call: Call) -> object:
         _sent(session, things, name)
     result = handler(session, call)
     if not is_pickled:
-        for buffer in _raw_buffers(things):
-            if not name.lower().endswith("send") and not lineage.own(shadow, buffer):
+        for buffer in () if name.lower().endswith("send") else _raw_buffers(things):
+            if not lineage.own(shadow, buffer):
                 lineage.give(session, buffer, storage.received(session, storage.BUFFERS))
     elif not (lineage.is_inexact(result) or isinstance(result, int | None)):
         _received(session, result)
